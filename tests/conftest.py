@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data sets and reference values, which is not part of the repository."""
+    folder = Path(os.environ.get("SURPRISE_PPL_SHARED", ROOT.parent / "shared"))
+    if not (folder / "reference").is_dir():
+        pytest.skip("no reference data: set SURPRISE_PPL_SHARED to the folder that holds it")
+    return folder
