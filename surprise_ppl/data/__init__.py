@@ -1,7 +1,20 @@
 """Tables in, labelled trials out, and results back to files."""
 
+from surprise_ppl.data.flatten import to_frame
 from surprise_ppl.data.labels import encode
 from surprise_ppl.data.names import fold
+from surprise_ppl.data.netcdf import read_netcdf, write_netcdf
 from surprise_ppl.data.padding import from_frame
+from surprise_ppl.data.reading import read_trials
+from surprise_ppl.data.tsv import write_table
 
-__all__ = ["encode", "fold", "from_frame"]
+__all__ = [
+    "encode",
+    "fold",
+    "from_frame",
+    "read_netcdf",
+    "read_trials",
+    "to_frame",
+    "write_netcdf",
+    "write_table",
+]

@@ -11,7 +11,7 @@ from surprise_ppl.errors import InputError, listed
 
 
 def encode(variable: xr.DataArray) -> tuple[np.ndarray, list[Any] | None]:
-    """Labels as float codes 0..K-1 (NaN where missing) with their categories; numbers as they are, with None."""
+    """Labels as float codes 0..K-1 (NaN where missing) and their categories; numbers unchanged, and None."""
     if doubt := variable.attrs.get("doubt"):
         raise InputError(doubt)
     values = variable.values

@@ -15,7 +15,7 @@ def fold(name: object) -> str:
 
 
 def find_column(name: object, place: str, *namings: Mapping[str, str]) -> str:
-    """The column that `name` means. Each naming maps columns to a name they go by; the first ranks highest."""
+    """The column that `name` means. Each naming maps columns to a name they go by; the first wins."""
     for key in (str, fold):
         for naming in namings:
             found = [column for column, known_as in naming.items() if key(known_as) == key(name)]

@@ -62,9 +62,8 @@ def _factorize(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     codes, distinct = pd.factorize(column, sort=True)
     ids, _ = to_array(pd.Series(distinct), gaps=False)
     if (missing := np.append(pd.isna(ids), True)[codes]).any():
-        raise InputError(
-            f"Column {name!r} splits the sequences, but has no value at index {column.index[missing.argmax()]}."
-        )
+        row = column.index[missing.argmax()]
+        raise InputError(f"Column {name!r} splits the sequences, but has no value at index {row}.")
     if ids.dtype != object or isinstance(column.dtype, pd.CategoricalDtype):
         return codes, ids
     order = sorted(range(len(ids)), key=lambda at: natural_key(ids[at]))
