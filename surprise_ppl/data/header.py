@@ -53,7 +53,9 @@ def _best(names: dict[int, int], rows: dict[int, list[str]], first_trial: int | 
     most = max(names.values())
     fullest = [line for line in names if names[line] == most]
     fullest = [line for line in fullest if not rows[line][0].startswith("#")] or fullest[-1:]
-    if first_trial is not None and fullest[-1] - 1 not in names:
+    # Only above numbers is it certain that the rows of text passed over are not trials.
+    numbers_follow = first_trial is not None and any(map(_NUMBER_LIKE.match, rows[first_trial]))
+    if numbers_follow and fullest[-1] - 1 not in names:
         return fullest[-1]
     return fullest[0]
 

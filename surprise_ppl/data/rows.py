@@ -30,8 +30,10 @@ def keep_trials(grid: Grid, layout: Layout) -> None:
 
     blank, repeated = keep & ~written, keep & _repeats_header(grid)
     if len(grid.columns) == 1:
-        _check_single_column(grid, blank if layout.blank_rows is None else blank[:0], repeated, layout)
-    keep &= ~repeated & (written | (layout.blank_rows == "missing"))
+        _check_single_column(grid, blank, repeated, layout)
+    else:
+        keep &= ~repeated
+    keep &= written | (layout.blank_rows == "missing")
     grid.keep(keep)
     if layout.footer is None and len(grid.lines) > 2:
         index = _summary_row(grid, filled[:, keep])
@@ -52,7 +54,7 @@ def _repeats_header(grid: Grid) -> np.ndarray:
 
 
 def _check_single_column(grid: Grid, blank: np.ndarray, repeated: np.ndarray, layout: Layout) -> None:
-    if blank.any():
+    if blank.any() and layout.blank_rows is None:
         raise InputError(
             f"{grid.place}, line {grid.lines[blank.argmax()]} is blank. In a table of one column that may "
             "be a missing trial (use blank_rows='missing') or just an empty row (use blank_rows='skip')."
@@ -60,8 +62,8 @@ def _check_single_column(grid: Grid, blank: np.ndarray, repeated: np.ndarray, la
     if repeated.any() and layout.header is None:
         raise InputError(
             f"{grid.place}, line {grid.lines[repeated.argmax()]} repeats the first row, "
-            f"{grid.row(repeated.argmax())[0]!r}. If the file has no header use header=0; "
-            "if it has, give its line with header=."
+            f"{grid.row(repeated.argmax())[0]!r}. Use header=0 if the first row is a trial. "
+            "If it is a header, delete the repeats, or give its line with header= to read them as labels."
         )
 
 

@@ -121,6 +121,8 @@ def test_refusals_name_the_cause(read, text, message):
         ("x\n1\n\n2\n", {"blank_rows": "missing"}, [1, nan, 2]),
         ("x\n1\n\n2\n", {"blank_rows": "skip"}, [1, 2]),
         ("a\nb\na\n", {"header": 0}, ["a", "b", "a"]),
+        ("x,key\na,left\n\nb,right\na,n/a\n", {}, ["a", "b", "a"]),
+        ("x\no\nx\no\n", {"header": 1}, ["o", "x", "o"]),
         (",x\n0,4\n1,5\n", {}, [4, 5]),
         ("n;x\n1;1,234\n2;2.500,5\n", {"decimal": ","}, [1.234, 2500.5]),
         ('n,x\n1,"1,234"\n2,2.5\n', {"decimal": "."}, [1234, 2.5]),
