@@ -1,0 +1,54 @@
+"""Surprise and surprise-driven learning for observers written in NumPyro."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from surprise_ppl import observers, plot, rules, tasks
+    from surprise_ppl.data import read_trials
+    from surprise_ppl.drivers.observe import observe
+    from surprise_ppl.drivers.parameters import fixed
+    from surprise_ppl.drivers.stream import Stream
+    from surprise_ppl.drivers.trajectory import trajectory
+    from surprise_ppl.errors import InputError
+    from surprise_ppl.experiments.runs import load
+
+# Each name is imported on first use, so that the command can answer --help without loading JAX.
+_SUBPACKAGES = ("observers", "plot", "rules", "tasks")
+_HOMES = {
+    "InputError": "errors",
+    "Stream": "drivers.stream",
+    "fixed": "drivers.parameters",
+    "load": "experiments.runs",
+    "observe": "drivers.observe",
+    "read_trials": "data",
+    "trajectory": "drivers.trajectory",
+}
+
+__all__ = [
+    "InputError",
+    "Stream",
+    "fixed",
+    "load",
+    "observe",
+    "observers",
+    "plot",
+    "read_trials",
+    "rules",
+    "tasks",
+    "trajectory",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

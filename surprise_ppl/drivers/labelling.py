@@ -1,0 +1,166 @@
+"""Names, coordinates and attributes for a result, and for the place of a fault."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from surprise_ppl import __version__
+from surprise_ppl.data.names import TRIAL, free_name
+from surprise_ppl.drivers.parameters import Varying
+from surprise_ppl.drivers.plan import Plan, Request
+from surprise_ppl.drivers.sequences import Sequences
+from surprise_ppl.engines.model.reading import model_name
+from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import PREVIOUS
+from surprise_ppl.measures import Measure
+
+CLASS = "class"
+_MOST_VALUES_RECORDED = 16
+
+
+def labelled(
+    request: Request,
+    plan: Plan,
+    sequences: Sequences,
+    dims: tuple[str, ...],
+    arrays: Mapping[str, np.ndarray],
+) -> xr.Dataset:
+    """The outputs as data variables, and the data's columns as coordinates."""
+    dataset = sequences.dataset
+    coordinates: dict[Any, Any] = {
+        dim: labels
+        for dim, (_, labels) in request.parameters.dimensions().items()
+        if labels is not None and dim not in sequences.sizes
+    }
+    variables = {}
+    for name, measure in plan.measures.items():
+        axes = _event_axes(plan, sequences, measure, arrays[name].shape[len(dims) :], dims)
+        coordinates |= {dim: labels for dim, labels in axes.items() if labels is not None}
+        variables[name] = xr.Variable((*dims, *axes), arrays[name], _variable_attributes(request, measure))
+
+    taken = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
+    renamed = {
+        name: free_name(str(name), taken | set(dataset.variables))
+        for name in dataset.variables
+        if name in taken and name not in dataset.dims
+    }
+    coordinates.setdefault(TRIAL, np.arange(sequences.length))
+    coordinates |= {renamed.get(name, name): variable for name, variable in dataset.variables.items()}
+    columns = {argument: renamed.get(name, name) for argument, name in sequences.columns.items()}
+    return xr.Dataset(variables, coordinates, _attributes(request, plan, sequences, columns))
+
+
+def _event_axes(
+    plan: Plan, sequences: Sequences, measure: Measure, shape: tuple[int, ...], outer: tuple[str, ...]
+) -> dict[str, Any]:
+    """The name and the labels of each axis of one trial's value."""
+    if not shape:
+        return {}
+    observation = _observation(plan, sequences)
+    site = next(s for s in plan.program.sites if s.name == (measure.site or plan.program.observed[0].name))
+    names = _axis_names(site, len(shape))
+    if site.observed and plan.program.arguments[observation].shape == site.shape:
+        names[: len(site.shape)] = sequences.event_dims[observation]
+    has_classes = plan.engine.class_axes.get(site.name, False)
+    if has_classes:
+        names[-1] = _class_dim(plan, sequences)
+    categories = {**sequences.categories}
+    if observation in categories:
+        categories |= {
+            _class_dim(plan, sequences): categories[observation],
+            PREVIOUS: categories[observation],
+        }
+
+    axes = {}
+    for name, size in zip(names, shape, strict=True):
+        labels = categories.get(name)
+        if name in outer or sequences.dataset.sizes.get(name, size) != size:
+            name = f"{site.name}_{name}"
+        own = name in sequences.dataset.dims
+        axes[name] = (
+            None if own else np.asarray(labels) if labels and len(labels) == size else np.arange(size)
+        )
+    return axes
+
+
+def _observation(plan: Plan, sequences: Sequences) -> str:
+    behind = plan.program.arguments_behind([plan.program.observed[0].value])
+    return next(name for name in (*behind, *plan.program.observation_arguments) if name in sequences.columns)
+
+
+def _class_dim(plan: Plan, sequences: Sequences) -> str:
+    """Counts whose last dimension the user named keep that name."""
+    dims = sequences.event_dims[_observation(plan, sequences)]
+    named = plan.program.observed[0].event_shape and dims and "_dim_" not in dims[-1]
+    return dims[-1] if named else CLASS
+
+
+def _axis_names(site: Site, count: int) -> list[str]:
+    plates = site.plates + (None,) * (count - len(site.plates))
+    return [plate or f"{site.name}_dim_{axis}" for axis, plate in enumerate(plates)]
+
+
+def _variable_attributes(request: Request, measure: Measure) -> dict[str, str]:
+    units = {
+        "information": request.units,
+        "observation": "as the observation",
+        "latent": f"as {measure.site}",
+    }
+    return {"units": units.get(measure.units, measure.units), "formula": measure.formula}
+
+
+def _attributes(
+    request: Request, plan: Plan, sequences: Sequences, columns: Mapping[str, str]
+) -> dict[str, Any]:
+    parameters = request.parameters
+    settings = ", ".join(f"{name}={_recorded(varying)}" for name, varying in parameters.rule.items())
+    sources = {name: f"default: {parameter.default!r}" for name, parameter in request.signature.items()}
+    sources |= {name: f"params: {value!r}" for name, value in parameters.static.items()}
+    sources |= {name: f"params: {_recorded(varying)}" for name, varying in parameters.observer.items()}
+    for name, column in sequences.columns.items():
+        sources[name] = f"data: {sequences.dataset.variables[column].attrs.get('column', column)}"
+    if plan.previous_of:
+        sources[PREVIOUS] = f"the preceding {plan.previous_of}"
+    return {
+        **sequences.dataset.attrs,
+        "model": model_name(request.model),
+        "rule": f"{type(request.rule).__name__}({settings})",
+        "engine": plan.engine.name,
+        "engine_reason": plan.engine.description,
+        "reference": request.reference,
+        "units": request.units,
+        "observation": columns[_observation(plan, sequences)],
+        "latent_sites": " ".join(site.name for site in plan.program.latents),
+        **{f"argument_{name}": source for name, source in sources.items()},
+        "surprise_ppl_version": __version__,
+    }
+
+
+def _recorded(varying: Varying) -> str:
+    if varying.dims and not (varying.swept and varying.values.size <= _MOST_VALUES_RECORDED):
+        return f"<by {' and '.join(varying.dims)}>"
+    if varying.values.size > _MOST_VALUES_RECORDED:
+        return f"<array of shape {varying.shape}>"
+    return str(varying.values.tolist())
+
+
+def place_of(
+    request: Request, sequences: Sequences, position: Mapping[str, Any], trial: int | None
+) -> list[str]:
+    """A lane and a trial in the user's own terms, such as "subject 03", "run 2", "trial 17"."""
+    dataset, swept = sequences.dataset, request.parameters.dimensions()
+    if trial is not None:
+        position = {**position, TRIAL: trial}
+    place = []
+    for dim, index in position.items():
+        labels = dataset[dim].values if dim in dataset.dims else swept[dim][1]
+        place.append(f"{dim} {index if labels is None else labels[index]}")
+    if trial is not None and "source_row" in dataset.variables:
+        cell = dataset.isel(position, missing_dims="ignore")
+        file = (
+            cell["source_file"].item() if "source_file" in cell else dataset.attrs.get("source", "the table")
+        )
+        place[-1] += f" (row {cell['source_row'].item():.0f} of {file})"
+    return place

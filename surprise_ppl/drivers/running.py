@@ -1,0 +1,109 @@
+"""The compiled state behind a `Stream`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from surprise_ppl.drivers import scan
+from surprise_ppl.drivers.faults import fault_error, first_fault
+from surprise_ppl.drivers.lanes import Lanes
+from surprise_ppl.drivers.parameters import Varying
+from surprise_ppl.drivers.plan import Plan, Request
+from surprise_ppl.drivers.sequences import require_meaningful_labels
+from surprise_ppl.drivers.tiles import begin
+from surprise_ppl.engines.interface import Belief
+from surprise_ppl.engines.model.reading import Offer
+from surprise_ppl.engines.model.trial import PREVIOUS
+from surprise_ppl.errors import InputError, listed
+
+
+@jax.jit(static_argnums=0)
+def _step(plan: Plan, setup: scan.Setup, belief: Belief, data: Mapping[str, jax.Array]) -> Any:
+    lanes = jax.tree.leaves(belief)[0].shape[-1]
+    trials = {
+        name: jnp.broadcast_to(value[..., None], (1, *value.shape, lanes)) for name, value in data.items()
+    }
+    belief, (outputs, faults) = scan.advance(plan, setup, belief, trials)
+    return belief, {name: jnp.moveaxis(value[0], -1, 0) for name, value in outputs.items()}, faults
+
+
+class RunningBelief:
+    """The first trial fixes which arguments the data feed, and their shapes."""
+
+    def __init__(
+        self, request: Request, categories: Mapping[str, list[Any]], first: Mapping[str, np.ndarray]
+    ) -> None:
+        self._first = {name: np.array(value) for name, value in first.items()}
+        offers = {name: Offer(value.shape, value.dtype == bool) for name, value in first.items()}
+        self._plan, constants = request.plan(offers)
+        require_meaningful_labels(
+            self._plan, {name: categories[name] for name in first if name in categories}
+        )
+        parameters = request.parameters.aligned({}, taken=())
+        self._sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
+        trials = {name: Varying(value[None]) for name, value in self._first.items()}
+        self._lanes = Lanes.of(self._plan, constants, request.rule, parameters, trials, self._sizes)
+        self._setup = jax.device_put(self._lanes.setup())
+        self._prior, faults = begin(self._plan, self._setup)
+        if found := first_fault(faults):
+            raise fault_error(found.fault, [], self._lanes.values_at(found.lane, None))
+        self._belief = self._prior
+        source = self._plan.previous_of
+        self._carried = {PREVIOUS: np.full(first[source].shape, np.nan)} if source else {}
+
+    def update(self, values: Mapping[str, np.ndarray], trial: int) -> dict[str, Any]:
+        data = {**self._shaped(values, trial), **self._carried}
+        belief, outputs, faults = _step(self._plan, self._setup, self._belief, data)
+        if found := first_fault(faults):
+            raise fault_error(found.fault, [f"trial {trial}"], self._lanes.values_at(found.lane, None) | data)
+        self._belief = belief
+        if self._plan.previous_of:
+            self._carried = {PREVIOUS: data[self._plan.previous_of]}
+        sweep = tuple(self._sizes.values())
+        return {
+            name: np.array(outputs[name]).reshape(sweep + outputs[name].shape[1:])[()]
+            for name in self._plan.outputs
+        }
+
+    def _shaped(self, values: Mapping[str, np.ndarray], trial: int) -> dict[str, np.ndarray]:
+        if values.keys() != self._first.keys():
+            raise InputError(
+                f"Trial {trial} gives {listed(values) or 'nothing'}, but every trial must give {listed(self._first)}."
+            )
+        data = {}
+        for name, value in values.items():
+            shape = self._first[name].shape
+            if value.shape != shape and not (value.ndim == 0 and math.isnan(value)):
+                raise InputError(
+                    f"At trial {trial}, {name} has shape {value.shape}, but at first it had {shape}."
+                )
+            data[name] = np.full(shape, value, float)
+        return data
+
+    def state(self) -> dict[str, Any]:
+        prior, belief = (
+            [np.asarray(leaf) for leaf in jax.tree.leaves(held)] for held in (self._prior, self._belief)
+        )
+        description = self._plan.engine.description
+        return {
+            "model": description,
+            "first": self._first,
+            "carried": self._carried,
+            "prior": prior,
+            "belief": belief,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        own = self.state()
+        same_prior = state["model"] == own["model"] and all(
+            saved.shape == leaf.shape and np.allclose(saved, leaf, rtol=1e-9, atol=1e-12)
+            for saved, leaf in zip(state["prior"], own["prior"], strict=True)
+        )
+        if not same_prior:
+            raise InputError(f"The stream was saved with another model or prior ({state['model']}).")
+        self._belief = jax.tree.unflatten(jax.tree.structure(self._prior), state["belief"])
+        self._carried = state["carried"]

@@ -1,0 +1,1 @@
+"""Ways to hold a belief, behind the one interface in `interface`."""

@@ -1,0 +1,162 @@
+"""A conjugate belief facing one trial."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
+from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
+from surprise_ppl.engines.model.trial import Finding, Trial
+from surprise_ppl.numerics.lanes import anywhere, difference, linear_combination, one_hot, select, total
+
+
+def about(belief: Belief, origin: Array | None) -> Any:
+    """The belief's density, in coordinates about another origin."""
+    return belief.density if origin is None else belief.density.recentred(origin - belief.origin)
+
+
+def centred(density: Any, origin: Array | None) -> Belief:
+    """Move the origin to the mean. What rounding leaves behind stays in the coordinates."""
+    if origin is None:
+        return Belief(density)
+    mean = jax.lax.stop_gradient(origin + density.offset())
+    return Belief(about(Belief(density, origin), mean), mean)
+
+
+def _take_blocks[Tree](tree: Tree, block: Array) -> Tree:
+    def take(leaf: Array) -> Array:
+        index = block.reshape((1,) * (leaf.ndim - 2) + block.shape)
+        return jnp.take_along_axis(leaf, index, axis=-2, mode="clip")
+
+    return jax.tree.map(take, tree)
+
+
+class ConjugateEncounter:
+    """If the trial observes one element, only the block that it reads is in view. Otherwise all are."""
+
+    def __init__(
+        self, pairing: Pairing, prior: Belief, reference: Reference, belief: Belief, trial: Trial
+    ) -> None:
+        self._pairing, self._whole_prior, self._whole, self._trial = pairing, prior, belief, trial
+        self._reference = reference
+        self._sites = pairing.program.observed
+        self._likelihoods = [pairing.likelihood(site, trial) for site in self._sites]
+        self._weights = [by_element(trial.weight(site), site) * trial.observed for site in self._sites]
+        self._one_element = sum(math.prod(site.batch_shape) for site in self._sites) == 1
+        self._focused = self._one_element and pairing.blocks > 1
+        self._belief = self._in_view(belief)
+        self._known_divergences: dict[tuple[Blend, Blend], Array] = {}
+
+        density, origin = self._belief
+        self._statistic = self._summed(lambda part: part.statistic(self._for_elements(origin, part)))
+        self._read = self._summed(lambda part: jnp.ones(part.block.shape)) > 0
+        # Where there is nothing to learn, or no scaled likelihood, the belief stands in for the other
+        # densities. Blocks that were not read then stay as they are, and all that is computed is finite.
+        self._prior = select(self._read, about(self._in_view(prior), origin), density)
+        base = self._prior if reference == "prior" else pairing.flat(density)
+        scaled = linear_combination((1, base), (1, self._statistic))
+        proper = self._read if reference == "prior" else jax.lax.stop_gradient(scaled).is_proper()
+        self.improper = anywhere(self._read & ~proper)
+        self._scaled = select(self._read & proper, scaled, density)
+
+    def _in_view(self, belief: Belief) -> Belief:
+        return _take_blocks(belief, self._likelihoods[0].block) if self._focused else belief
+
+    def _for_elements[Tree](self, tree: Tree, likelihood: Likelihood) -> Tree:
+        return tree if self._focused or self._pairing.blocks == 1 else _take_blocks(tree, likelihood.block)
+
+    def _summed(self, of_elements: Any) -> Any:
+        """The weighted sum of each element's contribution, for each block in view."""
+
+        def into_blocks(values: Array, weight: Array, block: Array) -> Array:
+            values = jnp.where(weight != 0, weight * values, 0)
+            if self._focused or self._pairing.blocks == 1:
+                return values.sum(axis=-2, keepdims=True)
+            lanes = values.shape[-1]
+            empty = jnp.zeros((*values.shape[:-2], self._pairing.blocks, lanes))
+            return empty.at[..., block, jnp.arange(lanes)].add(values)
+
+        parts = [
+            jax.tree.map(lambda values, w=weight, b=part.block: into_blocks(values, w, b), of_elements(part))
+            for part, weight in zip(self._likelihoods, self._weights, strict=True)
+        ]
+        return linear_combination(*((1, part) for part in parts))
+
+    @staticmethod
+    def _surplus(blend: Blend) -> Array | float:
+        """The power of the likelihood that is not part of a scaled likelihood."""
+        return 0 if blend.likelihood is blend.reference else blend.likelihood - blend.reference
+
+    def _density(self, blend: Blend) -> Any:
+        return linear_combination(
+            (blend.belief, self._belief.density),
+            (blend.prior, self._prior),
+            (blend.reference, self._scaled),
+            (self._surplus(blend), self._statistic),
+        )
+
+    def _step(self, first: Blend, second: Blend) -> Any:
+        """second − first, from the weights, so that a small step between large counts is exact."""
+        return linear_combination(
+            (self._surplus(second) - self._surplus(first), self._statistic),
+            (second.prior - first.prior, difference(self._prior, self._belief.density)),
+            (second.reference - first.reference, difference(self._scaled, self._belief.density)),
+        )
+
+    def divergence(self, first: Blend, second: Blend) -> Array:
+        fixed = all(isinstance(weight, int | float) for weight in first + second)
+        if fixed and (first, second) in self._known_divergences:
+            return self._known_divergences[first, second]
+        blocks = self._density(first).divergence(self._density(second), self._step(first, second))
+        divergence = jnp.maximum(total(blocks), 0)
+        if fixed:
+            self._known_divergences[first, second] = divergence
+        return divergence
+
+    def curvature(self, point: Blend) -> Array:
+        return total(self._density(point).curvature(difference(self._scaled, self._belief.density)))
+
+    @cached_property
+    def _log_evidence(self) -> Array:
+        if self._one_element and not self._sites[0].scaled:
+            direct = self._likelihoods[0].log_evidence(self._belief)
+            if direct is not None:
+                return direct[0]
+        # P(x) = L(θ)·belief(θ)/posterior(θ) at any θ. At the posterior's mean, no term is large.
+        posterior = self._belief._replace(density=self._density(POSTERIOR))
+        fit = self._summed(lambda part: part.log_density(self._for_elements(posterior, part)))
+        return total(fit + self._belief.density.log_ratio(posterior.density, self._statistic))
+
+    def log_evidence(self) -> Array:
+        return self._log_evidence
+
+    def log_prior_evidence(self) -> Array:
+        prior = self._whole_prior
+        return ConjugateEncounter(self._pairing, prior, self._reference, prior, self._trial).log_evidence()
+
+    def _in_site_shape(self, values: Array) -> Array:
+        """(*event, elements, lanes) as (*batch, *event, lanes)."""
+        values = jnp.moveaxis(values, -2, 0)
+        return values.reshape(*self._sites[0].batch_shape, *values.shape[1:])
+
+    def prediction(self, blend: Blend = BELIEF) -> Array:
+        part, belief = self._likelihoods[0], self._belief._replace(density=self._density(blend))
+        return self._in_site_shape(part.prediction(self._for_elements(belief, part)))
+
+    def outcome(self) -> Array:
+        site = self._sites[0]
+        return self._in_site_shape(self._likelihoods[0].outcome(by_element(self._trial.outcome(site), site)))
+
+    def adopt(self, blend: Blend) -> Belief:
+        changed = self._read
+        if self._focused:
+            changed &= one_hot(self._likelihoods[0].block[0], self._pairing.blocks)
+        return select(changed, centred(self._density(blend), self._belief.origin), self._whole)
+
+    def findings(self) -> list[Finding]:
+        found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
+        return [(fault, flag & self._trial.observed) for fault, flag in found]

@@ -1,0 +1,35 @@
+"""The operations of an exponential family."""
+
+from typing import Protocol, Self
+
+from jax import Array
+
+
+class Density(Protocol):
+    """A pytree of coordinates. A `step` is second − first, known better than their difference is."""
+
+    def is_proper(self) -> Array: ...
+
+    def divergence(self, second: Self, step: Self) -> Array:
+        """KL(self ‖ second)."""
+
+    def curvature(self, step: Self) -> Array:
+        """The second derivative of the log normaliser along the step."""
+
+    def log_ratio(self, second: Self, step: Self) -> Array:
+        """log self(θ) − log second(θ), at θ the mean of the second."""
+
+    def entropy(self) -> Array: ...
+
+
+class Located(Protocol):
+    """A density with a location, whose coordinates are taken about an origin.
+
+    With the origin kept at the belief's mean, data far from zero cost no accuracy.
+    """
+
+    def offset(self) -> Array:
+        """The mean, less the origin."""
+
+    def recentred(self, shift: Array) -> Self:
+        """The same density, about origin + shift."""

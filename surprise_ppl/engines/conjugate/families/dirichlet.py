@@ -1,0 +1,63 @@
+"""The Dirichlet family, and with two classes the Beta.
+
+Independent Gammas with one rate are a Dirichlet times the Gamma of their sum. So each quantity here
+is a sum over the classes' Gammas less that of the total, and the rates are free to keep terms small.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.numerics.lanes import total
+from surprise_ppl.numerics.log_gamma import shifted
+
+
+class Dirichlet(NamedTuple):
+    concentration: Array  # classes first
+
+    def _gammas(self, shift: bool) -> tuple[Gamma, Gamma]:
+        """The Gammas of the classes and of their total."""
+        whole = total(self.concentration)
+        rate = shifted(whole) if shift else whole
+        return Gamma(self.concentration, rate), Gamma(whole, rate)
+
+    def is_proper(self) -> Array:
+        return (self.concentration > 0).all(axis=0)
+
+    def divergence(self, second: Self, step: Self) -> Array:
+        classes, whole = zip(self._gammas(True), second._gammas(True), step._gammas(False), strict=True)
+        return total(Gamma.divergence(*classes)) - Gamma.divergence(*whole)
+
+    def curvature(self, step: Self) -> Array:
+        classes, whole = zip(self._gammas(True), step._gammas(False), strict=True)
+        return total(Gamma.curvature(*classes)) - Gamma.curvature(*whole)
+
+    def log_ratio(self, second: Self, step: Self) -> Array:
+        classes, whole = zip(self._gammas(False), second._gammas(False), step._gammas(False), strict=True)
+        return total(Gamma.log_ratio(*classes)) - Gamma.log_ratio(*whole)
+
+    def entropy(self) -> Array:
+        classes, whole = self._gammas(False)
+        return total(classes.entropy()) - whole.entropy() - (len(self.concentration) - 1) * whole.mean_log()
+
+    def others(self) -> Array:
+        """For each class, the summed concentration of the rest, accurate even beside a dominant one."""
+        whole = total(self.concentration)
+        dominant = self.concentration > 0.75 * whole
+        minor = total(jnp.where(dominant, 0, self.concentration))
+        return jnp.where(dominant, minor, whole - self.concentration)
+
+    def mean(self) -> Array:
+        return self.concentration * (1 / total(self.concentration))
+
+    def sd(self) -> Array:
+        whole = total(self.concentration)
+        return jnp.sqrt(self.concentration * self.others() * (1 / (whole + 1))) * (1 / whole)
+
+    def mode(self) -> Array:
+        """max(α−1, 0), normalised. It is uniform if no class exceeds 1."""
+        excess = jnp.maximum(self.concentration - 1, 0)
+        excess = jnp.where(total(excess) > 0, excess, 1)
+        return excess / total(excess)

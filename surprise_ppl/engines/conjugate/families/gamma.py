@@ -1,0 +1,50 @@
+"""The Gamma family."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.numerics import log_gamma
+from surprise_ppl.numerics.log_gamma import Pair
+from surprise_ppl.numerics.series import log_gap
+
+
+class Gamma(NamedTuple):
+    """A density ∝ λ^(shape−1)·exp(−rate·λ)."""
+
+    shape: Array
+    rate: Array
+
+    def is_proper(self) -> Array:
+        return (self.shape > 0) & (self.rate > 0)
+
+    def divergence(self, second: Self, step: Self) -> Array:
+        return log_gamma.gamma_divergence(*map(Pair, self, second, step))
+
+    def curvature(self, step: Self) -> Array:
+        return log_gamma.gamma_curvature(self.shape, step.shape, step.rate / self.rate)
+
+    def log_ratio(self, second: Self, step: Self) -> Array:
+        scale = 1 / (self.shape * second.rate)
+        mean_change = (step.shape * self.rate - self.shape * step.rate) * scale
+        means = self.shape * log_gap(mean_change, second.shape * self.rate * scale)
+        return log_gamma.stirling_remainder_change(Pair(self.shape, second.shape, step.shape)) - means
+
+    def entropy(self) -> Array:
+        return log_gamma.gamma_entropy(self.shape) - jnp.log(self.rate)
+
+    def mean(self) -> Array:
+        return self.shape / self.rate
+
+    def mean_log(self) -> Array:
+        return log_gamma.digamma_remainder(self.shape) + jnp.log(self.mean())
+
+    def mean_inverse(self) -> Array:
+        return where_above(self.shape, 1, self.rate)
+
+
+def where_above(shape: Array, least: float, numerator: Array | float) -> Array:
+    """numerator/(shape − least): a moment of 1/λ, which is infinite unless the shape exceeds `least`."""
+    exists = shape > least
+    return jnp.where(exists, numerator / jnp.where(exists, shape - least, 1), jnp.inf)

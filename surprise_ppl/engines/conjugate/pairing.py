@@ -1,0 +1,118 @@
+"""What ties a model's sites to an exponential family."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from surprise_ppl.engines.interface import Statistic
+from surprise_ppl.engines.model.program import Program
+from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import Finding, Trial
+
+
+class NotConjugateError(Exception):
+    """The message says which site breaks conjugacy."""
+
+
+class Belief(NamedTuple):
+    density: Any  # one of `families`
+    origin: Array | None = None  # of a located density's coordinates
+
+
+class Likelihood:
+    """One observed site on one trial. Its batch elements lie on the axis before the lanes.
+
+    The beliefs that its methods are given hold, on that axis, the block which each element reads.
+    """
+
+    block: Array
+
+    def statistic(self, origin: Array | None) -> Any:
+        """What each element adds to a density's coordinates."""
+        raise NotImplementedError
+
+    def log_density(self, belief: Belief) -> Array:
+        """log p(x | θ), at θ the belief's mean."""
+        raise NotImplementedError
+
+    def log_evidence(self, belief: Belief) -> Array | None:
+        """log P(x) of each element alone, where there is a shorter way to it than the engine's."""
+        return None
+
+    def prediction(self, belief: Belief) -> Array:
+        """E x. An event's axis comes before the elements'."""
+        raise NotImplementedError
+
+    def outcome(self, value: Array) -> Array:
+        """The site's value in the form of the prediction."""
+        return value
+
+    def findings(self) -> list[Finding]:
+        return []
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A conjugate reading of a program. Making one raises `NotConjugateError` if it would be wrong."""
+
+    program: Program
+
+    @property
+    def blocks(self) -> int:
+        """How many independent parts the latent has."""
+        raise NotImplementedError
+
+    @property
+    def flat_is_improper(self) -> bool:
+        return False
+
+    @property
+    def class_axes(self) -> dict[str, bool]:
+        return {}
+
+    def prior(self, settings: Trial) -> Belief:
+        raise NotImplementedError
+
+    def flat(self, like: Any) -> Any:
+        """The coordinates of Lebesgue measure on the latent sites, as the model declares them."""
+        raise NotImplementedError
+
+    def likelihood(self, site: Site, trial: Trial) -> Likelihood:
+        raise NotImplementedError
+
+    def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
+        """Elements are in the site's order, in any shape that ends in the lanes."""
+        raise NotImplementedError
+
+    def entropy(self, density: Any) -> Array:
+        """The entropy of each block, on the latent sites as the model declares them."""
+        return density.entropy()
+
+    def require_constant(self, site: Site, varying: Iterable[str] = ()) -> None:
+        """Only the named parameters of the site may depend on the latents."""
+        slots = {name: slot for name, slot in site.parameters if name not in varying}
+        slots |= {"scale or mask": site.weight} | ({"value": site.value} if site.observed else {})
+        for name, slot in slots.items():
+            if slot in self.program.forms:
+                raise NotConjugateError(f"the {name} of site {site.name!r} depends on a latent site")
+
+
+def mismatch(site: Site, latent: Site) -> NotConjugateError:
+    return NotConjugateError(
+        f"site {site.name!r} ({site.kind.__name__}) has no closed-form update with site "
+        f"{latent.name!r} ({latent.kind.__name__})"
+    )
+
+
+def by_element(values: Array, site: Site) -> Array:
+    """(*batch, *event, lanes) as (*event, elements, lanes)."""
+    event_shape = values.shape[len(site.batch_shape) : -1]
+    flat = values.reshape(-1, *event_shape, values.shape[-1])
+    return flat.transpose(*range(1, flat.ndim - 1), 0, -1)
+
+
+def read(trial: Trial, site: Site, parameter: str, latents: float | None = None) -> Array:
+    """A site's parameter, by element, with every latent set to the given number."""
+    return by_element(trial.model.value(site[parameter], latents), site)

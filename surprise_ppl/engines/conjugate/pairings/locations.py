@@ -1,0 +1,216 @@
+"""A Gaussian belief about means or regression coefficients, with the noise known or Gamma-distributed.
+
+Every Gaussian site, latent or observed, is one linear-Gaussian factor. The prior is the product of
+the latent ones, so hierarchies of Gaussian sites need nothing more.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from surprise_ppl.engines.conjugate.families.gaussian import Gaussian, GaussianGamma
+from surprise_ppl.engines.conjugate.pairing import (
+    Belief,
+    Likelihood,
+    NotConjugateError,
+    Pairing,
+    by_element,
+    mismatch,
+    read,
+)
+from surprise_ppl.engines.conjugate.pairings import rates
+from surprise_ppl.engines.interface import Statistic
+from surprise_ppl.engines.model.graph import Slot
+from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.lanes import anywhere, flatten, linear_combination
+from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI
+from surprise_ppl.numerics.precision_matrices import dot, solve_lower, variances
+
+_SCALES = {dist.Normal: "scale", dist.MultivariateNormal: "scale_tril"}
+type _Density = Gaussian | GaussianGamma
+
+
+class _Factor(Likelihood):
+    """value − loc = target − design·θ, with covariance factor·factorᵀ/τ. Events lie on a first axis."""
+
+    def __init__(self, pairing: "Locations", site: Site, trial: Trial) -> None:
+        self.pairing, self.site, self.trial = pairing, site, trial
+        self.intercept = self._rows(trial.model.value(site["loc"], latents=0))
+        self.value = self._rows(trial.value(site)) if site.observed else jnp.zeros_like(self.intercept)
+        self.design = self._slopes(site["loc"]) - (0 if site.observed else self._slopes(site.value))
+        factor = read(trial, site, _SCALES[site.kind], latents=1)
+        self.factor = factor if site.event_shape else factor[None, None]
+        self.block = self._source(site["loc"] if site.observed else site.value, pairing.means[0])
+
+    def _rows(self, values: Array) -> Array:
+        rows = by_element(values, self.site)
+        return rows if self.site.event_shape else rows[None]
+
+    def _slopes(self, slot: Slot) -> Array:
+        slopes = self.trial.model.derivative(slot, self.pairing.means, joint=self.pairing.blocks == 1)
+        return jax.vmap(self._rows)(slopes)
+
+    def _source(self, slot: Slot, latent: Site) -> Array:
+        if self.pairing.blocks == 1:
+            return jnp.zeros(self.value.shape[1:], int)
+        return by_element(self.trial.model.source(slot, latent), self.site)
+
+    def _residual(self, origin: Array, offset: Array | None = None) -> Array:
+        residual = self.value - self.intercept - dot(self.design, origin[:, None])
+        if offset is not None:
+            residual -= dot(self.design, offset[:, None])
+        return solve_lower(self.factor, residual[:, None])[:, 0]
+
+    def statistic(self, origin: Array | None) -> _Density:
+        assert origin is not None
+        design, residual = solve_lower(self.factor, self.design.swapaxes(0, 1)), self._residual(origin)
+        location = Gaussian(dot(design[:, None], design[:, :, None]), dot(design, residual[:, None]))
+        if self.pairing.noise is None:
+            return location
+        spread = 0.5 * dot(residual, residual)
+        return GaussianGamma(location, jnp.full_like(spread, len(residual) / 2), spread)
+
+    def log_density(self, belief: Belief) -> Array:
+        assert belief.origin is not None
+        residual = self._residual(belief.origin, belief.density.offset())
+        precision = 1.0 if self.pairing.noise is None else belief.density.noise().mean()
+        log_scale = sum(jnp.log(self.factor[row, row]) for row in range(len(residual)))
+        normaliser = len(residual) * (0.5 * jnp.log(precision) - HALF_LOG_TWO_PI) - log_scale
+        return normaliser - 0.5 * precision * dot(residual, residual)
+
+    def prediction(self, belief: Belief) -> Array:
+        rows = self.intercept + dot(self.design, (belief.origin + belief.density.offset())[:, None])
+        return rows if self.site.event_shape else rows[0]
+
+    def findings(self) -> list[Finding]:
+        if self.pairing.noise is None or self.pairing.blocks == 1:
+            return []
+        cause = "A site takes its mean and its variance from different blocks, which is not conjugate"
+        factors = self, _Factor(self.pairing, self.pairing.means[0], self.trial)
+        noise = self.pairing.noise.site
+        return [
+            (Fault(cause), anywhere(factor._source(factor.site["scale"], noise) != factor.block))
+            for factor in factors
+        ]
+
+
+@dataclass(frozen=True)
+class Locations(Pairing):
+    def __post_init__(self) -> None:
+        program, mean_names = self.program, {site.name for site in self.means}
+        noise_site = self.noise and self.noise.site
+        if noise_site:
+            self.require_constant(noise_site)
+        for site in program.sites:
+            if site is noise_site:
+                continue
+            if site.kind not in _SCALES:
+                raise mismatch(site, self.means[0])
+            self.require_constant(site, varying=["loc", _SCALES[site.kind]] if self.noise else ["loc"])
+            if self.noise:
+                self.noise.require_power(program, site, _SCALES[site.kind], -0.5)
+            form = program.forms.get(site["loc"])
+            if form and not (form.affine and form.sites <= mean_names):
+                raise NotConjugateError(f"the loc of site {site.name!r} is not linear in the Normal latents")
+        if self.blocks == 1:
+            self._require_one_block()
+
+    def _require_one_block(self) -> None:
+        if self.noise and math.prod(self.noise.site.shape) > 1:
+            raise NotConjugateError(f"site {self.noise.site.name!r} is not one variance for each mean")
+        for site in self.means:
+            outer = site.batch_shape[: len(site.batch_shape) - site.joined]
+            if math.prod(outer) > 1 and len(site.shape) > len(outer):
+                raise NotConjugateError(
+                    f"site {site.name!r} is a plate of vectors, whose blocks can't be told apart"
+                )
+
+    @cached_property
+    def means(self) -> list[Site]:
+        return [site for site in self.program.latents if site.kind in _SCALES]
+
+    @cached_property
+    def noise(self) -> rates.RateSite | None:
+        return next((rates.RateSite(s) for s in self.program.latents if s.kind in rates.PRIORS), None)
+
+    @cached_property
+    def blocks(self) -> int:
+        """The means are blocks if they are independent, and each observed element reads just one."""
+        forms, (first, *others) = self.program.forms, self.means
+        separate = (
+            not others
+            and all(site.kind is dist.Normal for site in (first, *self.program.observed))
+            and all(site["loc"] in forms and forms[site["loc"]].selective for site in self.program.observed)
+            and (self.noise is None or self.noise.site.shape == first.shape)
+        )
+        return math.prod(first.shape) if separate else 1
+
+    @property
+    def _dimensions(self) -> int:
+        return sum(math.prod(site.shape) for site in self.means) // self.blocks
+
+    @property
+    def _flat_shape(self) -> float:
+        assert self.noise
+        return self.noise.flat_shape - self._dimensions / 2
+
+    @property
+    def flat_is_improper(self) -> bool:
+        observed = self.program.observed
+        values = sum(math.prod(site.shape) for site in observed)
+        if self.noise is None:
+            return values < self._dimensions
+        too_little = self._flat_shape + values / 2 <= 0 and not any(site.scaled for site in observed)
+        return values <= self._dimensions or too_little
+
+    def prior(self, settings: Trial) -> Belief:
+        factors = [_Factor(self, site, settings) for site in self.means]
+
+        def about(origin: Array) -> _Density:
+            parts = [
+                linear_combination((by_element(settings.weight(f.site), f.site), f.statistic(origin)))
+                for f in factors
+            ]
+            if self.blocks == 1:
+                parts = jax.tree.map(lambda part: part.sum(axis=-2, keepdims=True), parts)
+            return linear_combination(*((1, part) for part in parts))
+
+        # A second pass about the mean keeps a distant prior from swamping its own spread.
+        origin = jax.lax.stop_gradient(about(jnp.zeros((self._dimensions, 1, 1))).offset())
+        density = about(origin)
+        if self.noise and isinstance(density, GaussianGamma):
+            shape, rate = self.noise.prior(settings)
+            added = density.shape - self._dimensions / 2  # zero unless the latents are scaled
+            density = GaussianGamma(density.location, shape + added, density.spread + rate)
+        return Belief(density, origin)
+
+    def flat(self, like: _Density) -> _Density:
+        zero = jax.tree.map(jnp.zeros_like, like)
+        return zero._replace(shape=zero.shape + self._flat_shape) if self.noise else zero
+
+    def likelihood(self, site: Site, trial: Trial) -> Likelihood:
+        return _Factor(self, site, trial)
+
+    def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
+        density = belief.density
+        if self.noise and site is self.noise.site:
+            return self.noise.summary(density.noise(), statistic)
+        if statistic != "sd":
+            values = belief.origin + density.offset()
+        elif self.noise:
+            values = jnp.sqrt(variances(density.location.precision) * density.noise().mean_inverse())
+        else:
+            values = jnp.sqrt(variances(density.precision))
+        start = sum(math.prod(other.shape) for other in self.means[: self.means.index(site)])
+        return flatten(values)[start : start + math.prod(site.shape)]
+
+    def entropy(self, density: _Density) -> Array:
+        if self.noise and isinstance(density, GaussianGamma):
+            return density.entropy() + self.noise.entropy_change(density.noise())
+        return density.entropy()

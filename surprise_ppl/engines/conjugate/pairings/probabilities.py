@@ -1,0 +1,193 @@
+"""A Beta or Dirichlet belief about the probabilities of outcomes."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from surprise_ppl.engines.conjugate.families.dirichlet import Dirichlet
+from surprise_ppl.engines.conjugate.families.gamma import where_above
+from surprise_ppl.engines.conjugate.pairing import (
+    Belief,
+    Likelihood,
+    NotConjugateError,
+    Pairing,
+    by_element,
+    mismatch,
+    read,
+)
+from surprise_ppl.engines.interface import Statistic
+from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import Trial
+from surprise_ppl.numerics.counts import log_multinomial
+from surprise_ppl.numerics.lanes import one_hot, total
+
+PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
+
+
+class _Counts(Likelihood):
+    """Counts of the site's outcomes. Outcome j is the latent's class `classes[j]`, or j itself."""
+
+    def __init__(self, site: Site, trial: Trial, block: Array, classes: Array | None, size: int) -> None:
+        self.site, self.trial, self.block, self.size = site, trial, block, size
+        self._matches = None if classes is None else one_hot(classes, size)
+        self.counts = self.count(by_element(trial.value(site), site))
+
+    def count(self, value: Array) -> Array:
+        raise NotImplementedError
+
+    def by_outcome(self, belief: Belief) -> Dirichlet:
+        if self._matches is None:
+            return belief.density
+        return Dirichlet(jnp.where(self._matches, belief.density.concentration[:, None], 0).sum(axis=0))
+
+    def statistic(self, origin: None) -> Dirichlet:  # type: ignore[override]
+        if self._matches is None:
+            return Dirichlet(self.counts)
+        return Dirichlet(jnp.where(self._matches, self.counts, 0).sum(axis=1))
+
+    def log_density(self, belief: Belief) -> Array:
+        return log_multinomial(self.counts, self.by_outcome(belief).mean())
+
+
+class _Categorical(_Counts):
+    def count(self, value: Array) -> Array:
+        return one_hot(value, self.size).astype(float)
+
+    def log_evidence(self, belief: Belief) -> Array:
+        concentration = self.by_outcome(belief).concentration
+        return -jnp.log1p(total(concentration * (1 - self.counts)) / total(concentration * self.counts))
+
+    def prediction(self, belief: Belief) -> Array:
+        return self.by_outcome(belief).mean()
+
+    def outcome(self, value: Array) -> Array:
+        return jnp.where(jnp.isnan(value), jnp.nan, self.counts)
+
+
+class _Bernoulli(_Categorical):
+    def prediction(self, belief: Belief) -> Array:
+        return self.by_outcome(belief).mean()[1]
+
+    def outcome(self, value: Array) -> Array:
+        return value
+
+
+class _Multinomial(_Counts):
+    def count(self, value: Array) -> Array:
+        return value
+
+    def prediction(self, belief: Belief) -> Array:
+        return read(self.trial, self.site, "total_count") * self.by_outcome(belief).mean()
+
+
+class _Binomial(_Multinomial):
+    def count(self, value: Array) -> Array:
+        return jnp.stack([read(self.trial, self.site, "total_count") - value, value])
+
+    def prediction(self, belief: Belief) -> Array:
+        return super().prediction(belief)[1]
+
+
+class _Geometric(_Counts):
+    """The number of failures before a success."""
+
+    def count(self, value: Array) -> Array:
+        return jnp.stack([value, jnp.ones_like(value)])
+
+    def log_density(self, belief: Belief) -> Array:
+        concentration = self.by_outcome(belief).concentration
+        return -total(self.counts * jnp.log1p(concentration[::-1] / concentration))
+
+    def prediction(self, belief: Belief) -> Array:
+        failures, successes = self.by_outcome(belief).concentration
+        return where_above(successes, 1, failures)
+
+
+_LIKELIHOODS: dict[type, type[_Counts]] = {
+    dist.BernoulliProbs: _Bernoulli,
+    dist.BinomialProbs: _Binomial,
+    dist.GeometricProbs: _Geometric,
+    dist.CategoricalProbs: _Categorical,
+    dist.MultinomialProbs: _Multinomial,
+}
+
+
+@dataclass(frozen=True)
+class Probabilities(Pairing):
+    def __post_init__(self) -> None:
+        latent, graph = self._latent, self.program.graph
+        self.require_constant(latent)
+        if latent.kind is dist.Uniform and [graph.number(latent[end]) for end in ("low", "high")] != [0, 1]:
+            raise NotConjugateError(f"site {latent.name!r} is not Uniform(0, 1)")
+        for site in self.program.observed:
+            if site.kind not in _LIKELIHOODS or self._outcomes(site) != self._size:
+                raise mismatch(site, latent)
+            self.require_constant(site, varying=["probs"])
+            form = self.program.forms.get(site["probs"])
+            if not (form and form.copied) or (form.complemented and self._size > 2):
+                raise NotConjugateError(
+                    f"the probs of site {site.name!r} are not simply elements of {latent.name!r}"
+                )
+
+    @property
+    def _latent(self) -> Site:
+        return self.program.latents[0]
+
+    @property
+    def _size(self) -> int:
+        return self._latent.event_shape[0] if self._latent.event_shape else 2
+
+    def _is_binary(self, site: Site) -> bool:
+        """Whether the site takes one probability, not a vector."""
+        return self.program.graph.shape(site["probs"]) == site.batch_shape
+
+    def _outcomes(self, site: Site) -> int:
+        return 2 if self._is_binary(site) else self.program.graph.shape(site["probs"])[-1]
+
+    def _in_order(self, site: Site) -> bool:
+        form, is_beta = self.program.forms[site["probs"]], not self._latent.event_shape
+        return not form.complemented and self._is_binary(site) == is_beta and (is_beta or form.in_order)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self._latent.batch_shape)
+
+    @property
+    def class_axes(self) -> dict[str, bool]:
+        site = self.program.observed[0]
+        has_classes = not self._is_binary(site)
+        return {site.name: has_classes, self._latent.name: has_classes and self._in_order(site)}
+
+    def prior(self, settings: Trial) -> Belief:
+        latent = self._latent
+        weight = by_element(settings.weight(latent), latent)
+        if latent.kind is dist.Dirichlet:
+            concentration = read(settings, latent, "concentration")
+        elif latent.kind is dist.Beta:
+            concentration = jnp.stack([read(settings, latent, f"concentration{end}") for end in (0, 1)])
+        else:
+            concentration = jnp.ones((2, *weight.shape))
+        return Belief(Dirichlet(weight * concentration + (1 - weight)))
+
+    def flat(self, like: Dirichlet) -> Dirichlet:
+        return Dirichlet(jnp.ones_like(like.concentration))
+
+    def likelihood(self, site: Site, trial: Trial) -> Likelihood:
+        source = by_element(trial.model.source(site["probs"], self._latent), site)
+        block, classes = jnp.divmod(source, self._size) if self._latent.event_shape else (source, 1)
+        flipped = read(trial, site, "probs", latents=0).astype(int)  # 1 where the model takes 1 − θ
+        classes = jnp.where(flipped, 1 - classes, classes)
+        if self._is_binary(site):
+            classes = jnp.stack([1 - classes, classes])
+        else:
+            block = block[0]
+        return _LIKELIHOODS[site.kind](
+            site, trial, block, None if self._in_order(site) else classes, self._size
+        )
+
+    def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
+        values = getattr(belief.density, statistic)()
+        return values.swapaxes(0, 1) if site.event_shape else values[1]

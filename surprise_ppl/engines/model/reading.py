@@ -1,0 +1,128 @@
+"""Finding how a model can be called: which arguments are real, which are indices, which set shapes."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+from numpyro.primitives import Messenger
+
+from surprise_ppl.engines.model.program import Argument, Kind, Program, trace_program
+from surprise_ppl.errors import InputError
+
+type Model = Callable[..., Any]
+type _Modes = dict[str, Kind | Literal["static"]]
+
+
+class Offer(NamedTuple):
+    """What the caller has for one argument."""
+
+    shape: tuple[int, ...]
+    boolean: bool = False
+    value: Any = None  # set if it is one known value for all trials and lanes
+
+
+def model_name(model: Model) -> str:
+    inner = _unwrapped(model)
+    return getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
+
+
+def parameters_of(model: Model) -> dict[str, inspect.Parameter]:
+    """The model's named arguments, in order."""
+    if not callable(model):
+        raise InputError(f"The model must be a NumPyro function, not {model!r}.")
+    parameters = inspect.signature(_unwrapped(model)).parameters
+    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _unwrapped(model: Model) -> Model:
+    while isinstance(model, Messenger) and model.fn is not None:
+        model = model.fn
+    return model
+
+
+def read_model(
+    model: Model, offers: Mapping[str, Offer], static: Mapping[str, Any]
+) -> tuple[Program, list[Any]]:
+    """Trace the model with as many real-valued inputs as it accepts, so that new values compile nothing."""
+
+    def attempt(modes: _Modes) -> tuple[Program, list[Any]]:
+        traced = [
+            Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
+        ]
+        held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
+        return trace_program(model, traced, {**static, **held})
+
+    plain: _Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
+    signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items())
+    remembered = _remembered_modes(model if isinstance(model, Hashable) else object(), signature)
+    errors = []
+    for modes in itertools.chain([remembered or plain], _stricter_modes(plain, offers)):
+        try:
+            result = attempt(modes)
+        except InputError:
+            raise
+        except Exception as error:  # the model is the user's code, and may raise anything
+            errors.append(error)
+            continue
+        if errors:
+            modes, result = _relaxed(modes, plain, attempt, result)
+        remembered.update(modes)
+        return _canonical(result[0]), result[1]
+    raise _explained(model, offers, errors)
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_modes(model: Hashable, signature: Hashable) -> _Modes:
+    return {}
+
+
+@functools.lru_cache(maxsize=256)
+def _canonical(program: Program) -> Program:
+    """The first of all equal programs, which already holds its analyses."""
+    return program
+
+
+def _stricter_modes(plain: _Modes, offers: Mapping[str, Offer]) -> Iterator[_Modes]:
+    held: _Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
+    others = [name for name in plain if name not in held]
+    for size in sorted({0, 1, 2, len(others)}):
+        for integers in itertools.combinations(others, size):
+            yield {**plain, **held, **dict.fromkeys(integers, "integer")}
+
+
+def _relaxed[Result](
+    modes: _Modes, plain: _Modes, attempt: Callable[[_Modes], Result], result: Result
+) -> tuple[_Modes, Result]:
+    """Loosen each argument as far as the model allows."""
+    for name in plain:
+        for looser in (plain[name], "integer"):
+            if modes[name] == looser:
+                break
+            try:
+                result = attempt({**modes, name: looser})
+            except Exception:
+                continue
+            modes = {**modes, name: looser}
+            break
+    return modes, result
+
+
+def _explained(model: Model, offers: Mapping[str, Offer], errors: list[Exception]) -> InputError:
+    # An attempt that merely lacked an integer or a known value hides the model's real complaint.
+    stricter = errors[1:]
+    error = next((error for error in stricter if "integer" not in str(error)), stricter[-1])
+    if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
+        cause = (
+            "it needs the value of a trial's data, a swept parameter or a latent site while it is traced. "
+            "Use jax.numpy (jnp.where) in place of NumPy, math and `if`; an argument that sets a shape "
+            "can't be swept"
+        )
+    else:
+        cause = f"{type(error).__name__}: {str(error).partition('\n')[0].rstrip('.')}"
+    shapes = ", ".join(f"{name} of shape {offer.shape}" for name, offer in offers.items())
+    failure = InputError(f"The model {model_name(model)} fails on one trial ({shapes}): {cause}.")
+    failure.__cause__ = error
+    return failure

@@ -1,0 +1,131 @@
+"""The per-trial outputs, each defined once for every rule and engine."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.interface import (
+    BELIEF,
+    POSTERIOR,
+    SCALED_LIKELIHOOD,
+    Belief,
+    Beliefs,
+    Blend,
+    Encounter,
+    Statistic,
+)
+
+
+class Update(NamedTuple):
+    """All that happened in one trial."""
+
+    beliefs: Beliefs
+    before: Belief
+    encounter: Encounter
+    blend: Blend
+    gamma: Array | None
+    after: Belief
+
+
+class Measure(NamedTuple):
+    compute: Callable[[Update], Array]
+    formula: str
+    units: Literal["information", "observation", "latent", "1"]
+    site: str | None = None  # the latent site that it summarises
+    per_outcome: bool = False  # it has the prediction's shape
+    needs_observation: bool = True
+    needs_scaled_likelihood: bool = False
+    needs_rule: bool = False  # it depends on where the rule moved
+
+
+MEASURES: dict[str, Measure] = {}
+
+
+def _measure[Compute: Callable[[Update], Array]](
+    formula: str, units: Literal["information", "observation", "1"] = "information", **traits: bool
+) -> Callable[[Compute], Compute]:
+    def register(compute: Compute) -> Compute:
+        MEASURES[compute.__name__] = Measure(compute, formula, units, None, **traits)
+        return compute
+
+    return register
+
+
+@_measure("-log P(x; belief)")
+def shannon(update: Update) -> Array:
+    return -update.encounter.log_evidence()
+
+
+@_measure("KL(Bayes posterior || belief)")
+def bayesian(update: Update) -> Array:
+    return update.encounter.divergence(POSTERIOR, BELIEF)
+
+
+@_measure("KL(belief || Bayes posterior)")
+def bayesian_reverse(update: Update) -> Array:
+    return update.encounter.divergence(BELIEF, POSTERIOR)
+
+
+@_measure("KL(belief || scaled likelihood)", needs_scaled_likelihood=True)
+def confidence_corrected(update: Update) -> Array:
+    return update.encounter.divergence(BELIEF, SCALED_LIKELIHOOD)
+
+
+@_measure("log P(x; prior) - log P(x; belief)")
+def log_bayes_factor(update: Update) -> Array:
+    return update.encounter.log_prior_evidence() - update.encounter.log_evidence()
+
+
+@_measure("KL(next belief || belief)", needs_rule=True)
+def belief_shift(update: Update) -> Array:
+    return update.encounter.divergence(update.blend, BELIEF)
+
+
+@_measure("the rule's adaptation rate", "1", needs_rule=True)
+def gamma(update: Update) -> Array:
+    assert update.gamma is not None
+    return update.gamma
+
+
+@_measure("E[x] before the trial", "observation", per_outcome=True, needs_observation=False)
+def prediction(update: Update) -> Array:
+    return update.encounter.prediction(BELIEF)
+
+
+@_measure("x - prediction", "observation", per_outcome=True)
+def prediction_error(update: Update) -> Array:
+    return update.encounter.outcome() - prediction(update)
+
+
+@_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True, needs_rule=True)
+def learning_rate(update: Update) -> Array:
+    error = prediction_error(update)
+    defined = (error != 0) & jnp.isfinite(error)
+    change = jnp.where(defined, update.encounter.prediction(update.blend) - prediction(update), 0)
+    return jnp.where(defined, change / jnp.where(defined, error, 1), jnp.nan)
+
+
+def _entropy(moment: str, update: Update) -> Array:
+    return update.beliefs.entropy(getattr(update, moment))
+
+
+def _summary(moment: str, site: str, statistic: Statistic, update: Update) -> Array:
+    return update.beliefs.summary(getattr(update, moment), site, statistic)
+
+
+def available_measures(sites: Iterable[str]) -> dict[str, Measure]:
+    """Every output of a model with these latent sites."""
+    measures = dict(MEASURES)
+    for moment, suffix in (("after", ""), ("before", "_before")):
+        of_belief = partial(Measure, needs_observation=False, needs_rule=moment == "after")
+        formula = f"entropy of the belief {moment} the trial"
+        measures[f"entropy{suffix}"] = of_belief(partial(_entropy, moment), formula, "information")
+        for site in sites:
+            for statistic in get_args(Statistic.__value__):
+                formula = f"{statistic} of {site} under the belief {moment} the trial"
+                compute = partial(_summary, moment, site, statistic)
+                measures[f"{site}_{statistic}{suffix}"] = of_belief(compute, formula, "latent", site)
+    return measures

@@ -1,0 +1,1 @@
+"""Numerical building blocks, which know nothing of observers or rules."""

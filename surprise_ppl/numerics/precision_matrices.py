@@ -1,0 +1,110 @@
+"""Algebra on precision matrices, whose two axes come first. A 1×1 matrix costs only scalar arithmetic."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from surprise_ppl.numerics.log_gamma import Pair, log_ratio
+from surprise_ppl.numerics.series import log_gap
+
+
+def _stacked(matrix: Array) -> Array:
+    return jnp.moveaxis(matrix, (0, 1), (-2, -1))
+
+
+def _unstacked(matrix: Array) -> Array:
+    return jnp.moveaxis(matrix, (-2, -1), (0, 1))
+
+
+def _diagonal(stacked: Array) -> Array:
+    return jnp.diagonal(stacked, axis1=-2, axis2=-1)
+
+
+def _factor(matrix: Array) -> Array:
+    return jnp.linalg.cholesky(_stacked(matrix))
+
+
+def _whitened(factor: Array, matrix: Array) -> Array:
+    half = solve_triangular(factor, _stacked(matrix), lower=True)
+    return solve_triangular(factor, half.mT, lower=True)
+
+
+def dot(first: Array, second: Array) -> Array:
+    """The sum of products over the first axis."""
+    return (first * second).sum(axis=0)
+
+
+def times(symmetric: Array, vector: Array) -> Array:
+    return dot(symmetric, vector[:, None])
+
+
+def quadratic(symmetric: Array, vector: Array) -> Array:
+    return dot(vector, times(symmetric, vector))
+
+
+def solve(matrix: Array, vector: Array) -> Array:
+    if len(matrix) == 1:
+        return vector / matrix[0]
+    return _unstacked(cho_solve((_factor(matrix), True), _stacked(vector[:, None])))[:, 0]
+
+
+def solve_lower(lower: Array, columns: Array) -> Array:
+    if len(lower) == 1:
+        return columns / lower
+    return _unstacked(solve_triangular(_stacked(lower), _stacked(columns), lower=True))
+
+
+def variances(matrix: Array) -> Array:
+    """The diagonal of the inverse."""
+    if len(matrix) == 1:
+        return 1 / matrix[0]
+    factor = _factor(matrix)
+    inverse = solve_triangular(factor, jnp.broadcast_to(jnp.eye(len(matrix)), factor.shape), lower=True)
+    return jnp.moveaxis((inverse**2).sum(axis=-2), -1, 0)
+
+
+def log_determinant(matrix: Array) -> Array:
+    if len(matrix) == 1:
+        return jnp.log(matrix[0, 0])
+    return 2 * jnp.log(_diagonal(_factor(matrix))).sum(axis=-1)
+
+
+def log_determinant_ratio(precision: Pair) -> Array:
+    """log det second − log det first."""
+    if len(precision.first) == 1:
+        return log_ratio(precision)[0, 0]
+    return log_determinant(precision.second) - log_determinant(precision.first)
+
+
+def is_positive_definite(matrix: Array) -> Array:
+    """A matrix that is singular but for rounding does not count, whatever the units of its axes."""
+    if len(matrix) == 1:
+        return matrix[0, 0] > 0
+    diagonal = _diagonal(_stacked(matrix))
+    scale = jnp.where(diagonal > 0, diagonal, 1) ** -0.5
+    least = jnp.linalg.eigvalsh(_stacked(matrix) * scale[..., None] * scale[..., None, :])[..., 0]
+    return least > 64 * len(matrix) * jnp.finfo(matrix.dtype).eps
+
+
+def width_divergence(precision: Pair) -> Array:
+    """KL(first ‖ second) between Gaussians with the same mean."""
+    if len(precision.first) == 1:
+        first, second, step = (part[0, 0] for part in precision)
+        return 0.5 * log_gap(step / first, second / first)
+    # With C = L₁⁻¹L₂ = I + E, the divergence is a sum of squares of E. Subtracting I leaves E with an
+    # error of one rounding of 1, which one pass through E + Eᵀ + EEᵀ = L₁⁻¹·step·L₁⁻ᵀ removes.
+    factor, identity = _factor(precision.first), jnp.eye(len(precision.first))
+    ratio = solve_triangular(factor, _factor(precision.second), lower=True)
+    rough = ratio - identity
+    refined = jnp.tril(_whitened(factor, precision.step) - rough @ rough.mT) * (1 - identity / 2)
+    change = jnp.where(jnp.abs(rough).max(axis=(-2, -1), keepdims=True) < 0.25, refined, rough)
+    along = _diagonal(change)
+    across = (jnp.tril(change, -1) ** 2).sum(axis=(-2, -1))
+    return 0.5 * (across + log_gap(along * (2 + along), _diagonal(ratio) ** 2).sum(axis=-1))
+
+
+def width_curvature(precision: Array, step: Array) -> Array:
+    """The Fisher information of a Gaussian with a fixed mean, along a step in its precision."""
+    if len(precision) == 1:
+        return 0.5 * (step[0, 0] / precision[0, 0]) ** 2
+    return 0.5 * (_whitened(_factor(precision), step) ** 2).sum(axis=(-2, -1))

@@ -1,0 +1,50 @@
+"""Polynomials, and the gap between a logarithm and its tangent, without cancellation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+# u − log(1+u) = u²·(1/2 − u/3 + u²/4 − …), highest power first.
+_LOG_GAP_SERIES = [(-1) ** power / power for power in range(11, 1, -1)]
+
+
+def horner(coefficients: Sequence[float], x: Array) -> Array:
+    """The polynomial at x. Coefficients run from the highest power down."""
+    value: Any = coefficients[0]
+    for coefficient in coefficients[1:]:
+        value = value * x + coefficient if coefficient else value * x
+    return value
+
+
+def divided_differences(coefficients: Sequence[float], a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """P(a), P′(a) and P[a, a, b], such that P(b) = P(a) + (b − a)·P′(a) + (b − a)²·P[a, a, b]."""
+    lead = coefficients[0]
+    slope: Any = 2 * lead * a + coefficients[1]
+    value = horner(coefficients[:3], a)
+    bend: Any = lead
+    for coefficient in coefficients[3:]:
+        bend = bend * b + slope
+        slope = slope * a + value
+        value = value * a + coefficient if coefficient else value * a
+    return value, slope, bend
+
+
+def is_near_one(ratio: Array) -> Array:
+    """Whether `log_gap_series` is more accurate than a subtraction."""
+    return jnp.abs(ratio - 1) < float(jnp.finfo(ratio.dtype).eps) ** (1 / 13)
+
+
+def log_gap_series(change: Array) -> Array:
+    """u − log(1+u) for small u."""
+    return change * change * horner(_LOG_GAP_SERIES, change)
+
+
+def log_gap(change: Array, ratio: Array) -> Array:
+    """u − log(1+u) ≥ 0, to full relative accuracy.
+
+    It takes both u (`change`) and 1+u (`ratio`), since neither can be had accurately from the other.
+    """
+    near = is_near_one(ratio)
+    return jnp.where(near, log_gap_series(jnp.where(near, change, 0)), change - jnp.log(ratio))
