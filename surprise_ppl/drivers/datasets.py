@@ -72,7 +72,7 @@ def _variable(name: str, value: Any) -> xr.Variable:
     if isinstance(value, pd.Series | pd.Categorical) and len(value):
         return from_frame(pd.DataFrame({name: pd.array(value)}))[name].variable
     if np.ma.isMaskedArray(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except ValueError:

@@ -40,7 +40,7 @@ def labelled(
         coordinates |= {dim: labels for dim, labels in axes.items() if labels is not None}
         variables[name] = xr.Variable((*dims, *axes), arrays[name], _variable_attributes(request, measure))
 
-    taken = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
+    taken: set[Any] = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
     renamed = {
         name: free_name(str(name), taken | set(dataset.variables))
         for name in dataset.variables

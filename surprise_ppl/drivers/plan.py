@@ -100,7 +100,7 @@ class Request:
     def plan(
         self, data: Mapping[str, Offer], columns: Iterable[str] = (), can_raise: bool = True
     ) -> tuple[Plan, list[Any]]:
-        """The plan for data of these shapes, and the model's constants. `columns` are the data's unused names."""
+        """The plan for data of these shapes, and the model's constants. `columns` feed no argument."""
         given = {*self.parameters.observer, *self.parameters.static}
         if both := given & set(data):
             raise InputError(f"{listed(sorted(both))} is given by both the data and `params`. Keep one.")

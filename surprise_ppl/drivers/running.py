@@ -72,7 +72,8 @@ class RunningBelief:
     def _shaped(self, values: Mapping[str, np.ndarray], trial: int) -> dict[str, np.ndarray]:
         if values.keys() != self._first.keys():
             raise InputError(
-                f"Trial {trial} gives {listed(values) or 'nothing'}, but every trial must give {listed(self._first)}."
+                f"Trial {trial} gives {listed(values) or 'nothing'}, "
+                f"but every trial must give {listed(self._first)}."
             )
         data = {}
         for name, value in values.items():

@@ -47,7 +47,7 @@ class Stream:
         """How many trials have been seen."""
 
     def update(self, *observation: Any, **values: Any) -> dict[str, Any]:
-        """One trial's outputs. NaN or None means nothing was observed. An error leaves the belief as it was."""
+        """One trial's outputs. NaN or None means nothing was observed. An error changes nothing."""
         data = self._numbers(observation, values)
         with jax.enable_x64(True):
             running = self._running or RunningBelief(self._request, self._categories, data)

@@ -97,7 +97,7 @@ class Engine(Protocol):
 
     @property
     def class_axes(self) -> Mapping[str, bool]:
-        """For each site, whether the last axis of its summary or prediction runs over the outcome's classes."""
+        """For each site, whether the last axis of its summary or prediction is the outcome's class."""
 
     def start(self, settings: Trial, reference: Reference) -> Beliefs:
         """`settings` holds the arguments that reach the prior."""

@@ -36,7 +36,7 @@ class Leaky(Rule):
 
 @dataclass(frozen=True)
 class Delta(Rule):
-    """π ← π^(1−γ)·p̂^γ, with γ the fixed `rate`. It is the textbook delta rule once π is as wide as the noise."""
+    """π ← π^(1−γ)·p̂^γ, with γ the fixed `rate`. Once π is as wide as the noise, it is the delta rule."""
 
     rate: Parameter = between(0, 1)
     has_gamma = needs_scaled_likelihood = True

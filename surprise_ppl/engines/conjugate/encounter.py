@@ -16,7 +16,9 @@ from surprise_ppl.numerics.lanes import anywhere, difference, linear_combination
 
 def about(belief: Belief, origin: Array | None) -> Any:
     """The belief's density, in coordinates about another origin."""
-    return belief.density if origin is None else belief.density.recentred(origin - belief.origin)
+    if origin is None or belief.origin is None:
+        return belief.density
+    return belief.density.recentred(origin - belief.origin)
 
 
 def centred(density: Any, origin: Array | None) -> Belief:

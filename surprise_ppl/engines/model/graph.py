@@ -76,7 +76,7 @@ class Graph:
         def read(atom: Any) -> Slot:
             if not isinstance(atom, Literal):
                 return slots[atom]
-            if atom.aval.shape:
+            if np.ndim(atom.val):
                 return hold(atom.aval, atom.val)
             self.literals[slot := self._new_slot(atom.aval)] = atom.val
             return slot

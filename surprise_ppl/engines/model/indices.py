@@ -15,13 +15,13 @@ _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", 
 class Lookup(NamedTuple):
     """An index that depends on the model's arguments."""
 
-    index: Slot
+    slot: Slot
     limits: tuple[int, ...]  # the greatest valid value of each component
     wrapped: tuple[Slot, ...]  # the flags with which JAX counts negative indices from the end
     arguments: tuple[str, ...]
 
     def out_of_range(self, graph: Graph, known: Mapping[Slot, Any]) -> Array:
-        index, *wrapped = graph.evaluate([self.index, *self.wrapped], known, {})
+        index, *wrapped = graph.evaluate([self.slot, *self.wrapped], known, {})
         flags = [(index < 0) | (index > jnp.asarray(self.limits, index.dtype)), *wrapped]
         return jnp.stack([jnp.any(flag) for flag in flags]).any()
 
