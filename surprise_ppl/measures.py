@@ -38,7 +38,6 @@ class Measure(NamedTuple):
     per_outcome: bool = False  # it has the prediction's shape
     needs_observation: bool = True
     needs_scaled_likelihood: bool = False
-    needs_rule: bool = False  # it depends on where the rule moved
 
 
 MEASURES: dict[str, Measure] = {}
@@ -79,12 +78,12 @@ def log_bayes_factor(update: Update) -> Array:
     return update.encounter.log_prior_evidence() - update.encounter.log_evidence()
 
 
-@_measure("KL(next belief || belief)", needs_rule=True)
+@_measure("KL(next belief || belief)")
 def belief_shift(update: Update) -> Array:
     return update.encounter.divergence(update.blend, BELIEF)
 
 
-@_measure("the rule's adaptation rate", "1", needs_rule=True)
+@_measure("the rule's adaptation rate", "1")
 def gamma(update: Update) -> Array:
     assert update.gamma is not None
     return update.gamma
@@ -100,12 +99,22 @@ def prediction_error(update: Update) -> Array:
     return update.encounter.outcome() - prediction(update)
 
 
-@_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True, needs_rule=True)
+@_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True)
 def learning_rate(update: Update) -> Array:
     error = prediction_error(update)
     defined = (error != 0) & jnp.isfinite(error)
     change = jnp.where(defined, update.encounter.prediction(update.blend) - prediction(update), 0)
     return jnp.where(defined, change / jnp.where(defined, error, 1), jnp.nan)
+
+
+def _power(factor: str, update: Update) -> Array:
+    return jnp.asarray(getattr(update.blend, factor), float)
+
+
+for _factor in Blend._fields:
+    MEASURES[f"{_factor}_power"] = Measure(
+        partial(_power, _factor), f"the power of the {_factor} in the next belief", "1"
+    )
 
 
 def _entropy(moment: str, update: Update) -> Array:
@@ -120,7 +129,7 @@ def available_measures(sites: Iterable[str]) -> dict[str, Measure]:
     """Every output of a model with these latent sites."""
     measures = dict(MEASURES)
     for moment, suffix in (("after", ""), ("before", "_before")):
-        of_belief = partial(Measure, needs_observation=False, needs_rule=moment == "after")
+        of_belief = partial(Measure, needs_observation=False)
         formula = f"entropy of the belief {moment} the trial"
         measures[f"entropy{suffix}"] = of_belief(partial(_entropy, moment), formula, "information")
         for site in sites:

@@ -13,3 +13,19 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip("no reference data: set SURPRISE_PPL_SHARED to the folder that holds it")
     return folder
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry each time JAX compiles a program."""
+    import jax.monitoring
+
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,8 +1,10 @@
 """A Dataset as the numbers that feed a model: which dimensions are sequences, and what labels mean."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,7 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
     else:
         raise errors[0]
     require_meaningful_labels(plan, categories)
+    _point_out_near_names(request, plan, unused)
 
     fed = [dim for variable in variables.values() for dim in variable.dims]
     sizes = {str(dim): dataset.sizes[dim] for dim in fed if dim != TRIAL and dim not in events}
@@ -79,6 +82,18 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
         trials[name] = Varying(variable.set_dims(full).values, tuple(dims))
     mask = None if padding is None else padding.set_dims(frame).values
     return Sequences(dataset, columns, categories, sizes, event_dims, trials, mask), plan, constants
+
+
+def _point_out_near_names(request: Request, plan: Plan, unused: list[str]) -> None:
+    """A table may have any columns, but one that nearly names an argument left at its default is suspect."""
+    given = {*plan.program.arguments, *request.parameters.observer, *request.parameters.static}
+    for argument in request.signature.keys() - given:
+        for column in get_close_matches(argument, unused, n=1, cutoff=0.8):
+            warnings.warn(
+                f"The column {column!r} is not used, and the argument {argument!r} keeps its default. "
+                "If they are the same thing, map one to the other with `columns`.",
+                stacklevel=4,
+            )
 
 
 def _is_boolean(variable: xr.Variable) -> bool:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 class Graph:
     """Values live in numbered slots. Two graphs are equal when they compute the same function.
 
-    Arrays that the model closes over are inputs (`constants`), so their values take no part in that.
+    The numbers and arrays that a model closes over are inputs (`constants`), and take no part in that.
     """
 
     def __init__(self) -> None:
@@ -73,11 +73,11 @@ class Graph:
             constants.append(value)
             return self.constants[-1]
 
-        def read(atom: Any) -> Slot:
+        def read(atom: Any, is_exponent: bool = False) -> Slot:
             if not isinstance(atom, Literal):
                 return slots[atom]
-            if np.ndim(atom.val):
-                return hold(atom.aval, atom.val)
+            if np.ndim(atom.val) or not (is_exponent or _is_structural(atom.val)):
+                return hold(atom.aval, np.asarray(atom.val, atom.aval.dtype))
             self.literals[slot := self._new_slot(atom.aval)] = atom.val
             return slot
 
@@ -85,7 +85,7 @@ class Graph:
         for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
             slots[var] = hold(var.aval, value)
         for equation in jaxpr.eqns:
-            operands = tuple(map(read, equation.invars))
+            operands = tuple(read(atom, equation.primitive.name == "pow") for atom in equation.invars)
             if equation.primitive.name in _INLINED:
                 (body,) = filter(_is_jaxpr, equation.params.values())
                 results = self._include(body, operands, constants)
@@ -136,6 +136,11 @@ class Graph:
                 results = list(apply(step, [values[slot] for slot in step.inputs]))
             values.update(zip(step.outputs, results, strict=True))
         return [values[slot] for slot in slots]
+
+
+def _is_structural(number: Any) -> bool:
+    """Whether a number could bear on a model's form, as the 1 in 1 − θ does."""
+    return np.asarray(number).dtype.kind != "f" or abs(number) in (0, 0.5, 1, 2, np.inf)
 
 
 def _is_jaxpr(value: Any) -> bool:
