@@ -14,7 +14,18 @@ from jax import Array
 from surprise_ppl.numerics.series import divided_differences, horner, is_near_one, log_gap, log_gap_series
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+_STIRLING = (
+    1 / 12,
+    -1 / 360,
+    1 / 1260,
+    -1 / 1680,
+    1 / 1188,
+    -691 / 360360,
+    1 / 156,
+    -3617 / 122400,
+    43867 / 244188,
+    -174611 / 125400,
+)
 
 
 class _Expansion(NamedTuple):
@@ -30,6 +41,8 @@ def _expansion(shift: int, terms: int) -> _Expansion:
 
 # The shorter product of float32 overflows only past 10⁹.
 _EXPANSIONS = {8: _expansion(shift=6, terms=6), 4: _expansion(shift=4, terms=3)}
+# A divergence keeps its relative accuracy with few terms. Entropy and evidence cross zero, so need more.
+_FULL_EXPANSIONS = {8: _expansion(shift=6, terms=10), 4: _expansion(shift=4, terms=4)}
 
 
 class Pair(NamedTuple):
@@ -56,7 +69,7 @@ def log_ratio(pair: Pair) -> Array:
 
 def _vanishing_remainder(x: Array) -> Array:
     """lnΓ(x) − x·log x + x + ½·log(x+n) − ½·log 2π, which falls off as 1/x."""
-    shift, _, tail = _EXPANSIONS[x.dtype.itemsize]
+    shift, _, tail = _FULL_EXPANSIONS[x.dtype.itemsize]
     inverse = 1 / (x + shift)
     # P(x)/(x+n)ⁿ = ∏ (1 − j/(x+n)), as one factor that is exact near x = 0 and a polynomial.
     rest = np.poly(np.arange(1, shift))[::-1].tolist()
@@ -79,7 +92,7 @@ def stirling_remainder_change(pair: Pair) -> Array:
 
 def digamma_remainder(x: Array) -> Array:
     """ψ(x) − log x."""
-    shift, product, tail = _EXPANSIONS[x.dtype.itemsize]
+    shift, product, tail = _FULL_EXPANSIONS[x.dtype.itemsize]
     inverse = 1 / (x + shift)
     _, tail_slope, _ = divided_differences(tail, inverse, inverse)
     value, slope, _ = divided_differences(product, x, x)
