@@ -42,19 +42,27 @@ class Dirichlet(NamedTuple):
         classes, whole = self._gammas(False)
         return total(classes.entropy()) - whole.entropy() - (len(self.concentration) - 1) * whole.mean_log()
 
-    def others(self) -> Array:
-        """For each class, the summed concentration of the rest, accurate even beside a dominant one."""
-        whole = total(self.concentration)
-        dominant = self.concentration > 0.75 * whole
-        minor = total(jnp.where(dominant, 0, self.concentration))
-        return jnp.where(dominant, minor, whole - self.concentration)
+    def _others(self, values: Array) -> Array:
+        """For each class, the sum of the rest's values, accurate even beside a dominant class."""
+        dominant = self.concentration > 0.75 * total(self.concentration)
+        return jnp.where(dominant, total(jnp.where(dominant, 0, values)), total(values) - values)
+
+    def excess(self, counts: Array) -> Array:
+        """The counts, less the mean's share of their total."""
+        own = self.concentration
+        return (counts * self._others(own) - own * self._others(counts)) / total(own)
 
     def mean(self) -> Array:
         return self.concentration * (1 / total(self.concentration))
 
+    def mean_change(self, moved: Self, added: Self) -> Array:
+        """The mean of `moved`, which is a multiple of this density plus `added`, less this one's."""
+        return self.excess(added.concentration) / total(moved.concentration)
+
     def sd(self) -> Array:
         whole = total(self.concentration)
-        return jnp.sqrt(self.concentration * self.others() * (1 / (whole + 1))) * (1 / whole)
+        others = self._others(self.concentration)
+        return jnp.sqrt(self.concentration * others * (1 / (whole + 1))) * (1 / whole)
 
     def mode(self) -> Array:
         """max(α−1, 0), normalised. It is uniform if no class exceeds 1."""

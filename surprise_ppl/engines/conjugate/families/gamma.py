@@ -43,6 +43,17 @@ class Gamma(NamedTuple):
     def mean_inverse(self) -> Array:
         return where_above(self.shape, 1, self.rate)
 
+    def mean_change(self, moved: Self, added: Self) -> Array:
+        """The mean of `moved`, which is a multiple of this density plus `added`, less this one's."""
+        return (added.shape - self.mean() * added.rate) / moved.rate
+
+    def mean_inverse_change(
+        self, moved: Self, added: Self, dropped: Array | float, scale: Array | float = 1
+    ) -> Array:
+        """The same for the mean of scale/λ, where the multiple is 1 − `dropped`. Void if this one has none."""
+        mean = jnp.where(self.shape > 1, self.mean_inverse(), 0)
+        return where_above(moved.shape, 1, scale * (added.rate - mean * (added.shape - dropped)))
+
 
 def where_above(shape: Array, least: float, numerator: Array | float) -> Array:
     """numerator/(shape − least): a moment of 1/λ, which is infinite unless the shape exceeds `least`."""

@@ -61,11 +61,15 @@ class _Factor(Likelihood):
             return jnp.zeros(self.value.shape[1:], int)
         return by_element(self.trial.model.source(slot, latent), self.site)
 
+    def _reported(self, rows: Array) -> Array:
+        return rows if self.site.event_shape else rows[0]
+
+    def _error(self, origin: Array, offset: Array | None) -> Array:
+        error = self.value - self.intercept - dot(self.design, origin[:, None])
+        return error if offset is None else error - dot(self.design, offset[:, None])
+
     def _residual(self, origin: Array, offset: Array | None = None) -> Array:
-        residual = self.value - self.intercept - dot(self.design, origin[:, None])
-        if offset is not None:
-            residual -= dot(self.design, offset[:, None])
-        return solve_lower(self.factor, residual[:, None])[:, 0]
+        return solve_lower(self.factor, self._error(origin, offset)[:, None])[:, 0]
 
     def statistic(self, origin: Array | None) -> _Density:
         assert origin is not None
@@ -85,8 +89,18 @@ class _Factor(Likelihood):
         return normaliser - 0.5 * precision * dot(residual, residual)
 
     def prediction(self, belief: Belief) -> Array:
-        rows = self.intercept + dot(self.design, (belief.origin + belief.density.offset())[:, None])
-        return rows if self.site.event_shape else rows[0]
+        mean = belief.origin + belief.density.offset()
+        return self._reported(self.intercept + dot(self.design, mean[:, None]))
+
+    def prediction_error(self, belief: Belief, value: Array) -> Array:
+        assert belief.origin is not None
+        error = self._reported(self._error(belief.origin, belief.density.offset()))
+        return jnp.where(jnp.isnan(value), jnp.nan, error)
+
+    def prediction_change(
+        self, belief: Belief, moved: _Density, added: _Density, dropped: Array | float
+    ) -> Array:
+        return self._reported(dot(self.design, (moved.offset() - belief.density.offset())[:, None]))
 
     def findings(self) -> list[Finding]:
         if self.pairing.noise is None or self.pairing.blocks == 1:

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
 from surprise_ppl.engines.conjugate.families.dirichlet import Dirichlet
-from surprise_ppl.engines.conjugate.families.gamma import where_above
+from surprise_ppl.engines.conjugate.families.gamma import Gamma
 from surprise_ppl.engines.conjugate.pairing import (
     Belief,
     Likelihood,
@@ -30,6 +31,8 @@ PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
 class _Counts(Likelihood):
     """Counts of the site's outcomes. Outcome j is the latent's class `classes[j]`, or j itself."""
 
+    binary: ClassVar[bool] = False  # the site's value counts the second of two outcomes
+
     def __init__(self, site: Site, trial: Trial, block: Array, classes: Array | None, size: int) -> None:
         self.site, self.trial, self.block, self.size = site, trial, block, size
         self._matches = None if classes is None else one_hot(classes, size)
@@ -38,10 +41,17 @@ class _Counts(Likelihood):
     def count(self, value: Array) -> Array:
         raise NotImplementedError
 
-    def by_outcome(self, belief: Belief) -> Dirichlet:
+    def by_outcome(self, density: Dirichlet) -> Dirichlet:
         if self._matches is None:
-            return belief.density
-        return Dirichlet(jnp.where(self._matches, belief.density.concentration[:, None], 0).sum(axis=0))
+            return density
+        return Dirichlet(jnp.where(self._matches, density.concentration[:, None], 0).sum(axis=0))
+
+    def reported(self, values: Array) -> Array:
+        """Values for each outcome, in the prediction's shape."""
+        return values[1] if self.binary else values
+
+    def draws(self) -> Array | int:
+        return 1
 
     def statistic(self, origin: None) -> Dirichlet:  # type: ignore[override]
         if self._matches is None:
@@ -49,7 +59,20 @@ class _Counts(Likelihood):
         return Dirichlet(jnp.where(self._matches, self.counts, 0).sum(axis=1))
 
     def log_density(self, belief: Belief) -> Array:
-        return log_multinomial(self.counts, self.by_outcome(belief).mean())
+        return log_multinomial(self.counts, self.by_outcome(belief.density).mean())
+
+    def prediction(self, belief: Belief) -> Array:
+        return self.draws() * self.reported(self.by_outcome(belief.density).mean())
+
+    def prediction_error(self, belief: Belief, value: Array) -> Array:
+        excess = self.reported(self.by_outcome(belief.density).excess(self.counts))
+        return jnp.where(jnp.isnan(value), jnp.nan, excess)
+
+    def prediction_change(
+        self, belief: Belief, moved: Dirichlet, added: Dirichlet, dropped: Array | float
+    ) -> Array:
+        change = Dirichlet.mean_change(*map(self.by_outcome, (belief.density, moved, added)))
+        return self.draws() * self.reported(change)
 
 
 class _Categorical(_Counts):
@@ -57,38 +80,30 @@ class _Categorical(_Counts):
         return one_hot(value, self.size).astype(float)
 
     def log_evidence(self, belief: Belief) -> Array:
-        concentration = self.by_outcome(belief).concentration
+        concentration = self.by_outcome(belief.density).concentration
         return -jnp.log1p(total(concentration * (1 - self.counts)) / total(concentration * self.counts))
 
-    def prediction(self, belief: Belief) -> Array:
-        return self.by_outcome(belief).mean()
-
     def outcome(self, value: Array) -> Array:
-        return jnp.where(jnp.isnan(value), jnp.nan, self.counts)
+        return jnp.where(jnp.isnan(value), jnp.nan, self.reported(self.counts))
 
 
 class _Bernoulli(_Categorical):
-    def prediction(self, belief: Belief) -> Array:
-        return self.by_outcome(belief).mean()[1]
-
-    def outcome(self, value: Array) -> Array:
-        return value
+    binary = True
 
 
 class _Multinomial(_Counts):
     def count(self, value: Array) -> Array:
         return value
 
-    def prediction(self, belief: Belief) -> Array:
-        return read(self.trial, self.site, "total_count") * self.by_outcome(belief).mean()
+    def draws(self) -> Array:
+        return read(self.trial, self.site, "total_count")
 
 
 class _Binomial(_Multinomial):
-    def count(self, value: Array) -> Array:
-        return jnp.stack([read(self.trial, self.site, "total_count") - value, value])
+    binary = True
 
-    def prediction(self, belief: Belief) -> Array:
-        return super().prediction(belief)[1]
+    def count(self, value: Array) -> Array:
+        return jnp.stack([self.draws() - value, value])
 
 
 class _Geometric(_Counts):
@@ -98,12 +113,24 @@ class _Geometric(_Counts):
         return jnp.stack([value, jnp.ones_like(value)])
 
     def log_density(self, belief: Belief) -> Array:
-        concentration = self.by_outcome(belief).concentration
+        concentration = self.by_outcome(belief.density).concentration
         return -total(self.counts * jnp.log1p(concentration[::-1] / concentration))
 
+    def _odds(self, density: Dirichlet) -> Gamma:
+        """A Gamma whose reciprocal has the same mean as the odds of failure."""
+        failures, successes = self.by_outcome(density).concentration
+        return Gamma(successes, failures)
+
     def prediction(self, belief: Belief) -> Array:
-        failures, successes = self.by_outcome(belief).concentration
-        return where_above(successes, 1, failures)
+        return self._odds(belief.density).mean_inverse()
+
+    def prediction_error(self, belief: Belief, value: Array) -> Array:
+        return value - self.prediction(belief)
+
+    def prediction_change(
+        self, belief: Belief, moved: Dirichlet, added: Dirichlet, dropped: Array | float
+    ) -> Array:
+        return self._odds(belief.density).mean_inverse_change(self._odds(moved), self._odds(added), dropped)
 
 
 _LIKELIHOODS: dict[type, type[_Counts]] = {

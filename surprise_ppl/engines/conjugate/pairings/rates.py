@@ -105,6 +105,9 @@ class _Poisson(_Scaled):
     def prediction(self, belief: Belief) -> Array:
         return self.factor * belief.density.mean()
 
+    def prediction_change(self, belief: Belief, moved: Gamma, added: Gamma, dropped: Array | float) -> Array:
+        return self.factor * belief.density.mean_change(moved, added)
+
 
 class _Exponential(_Scaled):
     greatest_shape = 1
@@ -119,6 +122,9 @@ class _Exponential(_Scaled):
     def prediction(self, belief: Belief) -> Array:
         return where_above(belief.density.shape, 1, belief.density.rate / self.factor)
 
+    def prediction_change(self, belief: Belief, moved: Gamma, added: Gamma, dropped: Array | float) -> Array:
+        return belief.density.mean_inverse_change(moved, added, dropped, 1 / self.factor)
+
 
 class _Gamma(_Scaled):
     def statistic(self, origin: Array | None) -> Gamma:
@@ -131,6 +137,10 @@ class _Gamma(_Scaled):
     def prediction(self, belief: Belief) -> Array:
         shape = self.statistic(None).shape
         return where_above(belief.density.shape, 1, shape * belief.density.rate / self.factor)
+
+    def prediction_change(self, belief: Belief, moved: Gamma, added: Gamma, dropped: Array | float) -> Array:
+        scale = self.statistic(None).shape / self.factor
+        return belief.density.mean_inverse_change(moved, added, dropped, scale)
 
 
 class _Normal(_Scaled):
@@ -147,6 +157,9 @@ class _Normal(_Scaled):
 
     def prediction(self, belief: Belief) -> Array:
         return read(self.trial, self.site, "loc")
+
+    def prediction_change(self, belief: Belief, moved: Gamma, added: Gamma, dropped: Array | float) -> Array:
+        return jnp.zeros_like(self.value)
 
 
 _LIKELIHOODS: dict[type, type[_Scaled]] = {
