@@ -7,13 +7,13 @@ import surprise_ppl as sp
 
 
 def test_draws_follow_the_stated_distributions():
-    task = sp.tasks.gaussian_jumps(200_000, hazard=0.1, noise=3.0, low=5.0, high=45.0)
+    task = sp.tasks.gaussian_jumps(20_000, hazard=0.1, noise=3.0, low=5.0, high=45.0, seed=range(10))
     mean, change = task.true_mean.values, task.change.values
-    assert not change[0]
-    assert np.array_equal(np.diff(mean) != 0, change[1:])
-    assert stats.binomtest(change.sum(), len(change) - 1, 0.1).pvalue > 1e-3
+    assert not change[:, 0].any()
+    assert np.array_equal(np.diff(mean) != 0, change[:, 1:])
+    assert stats.binomtest(change.sum(), change[:, 1:].size, 0.1).pvalue > 1e-3
     assert stats.kstest(mean[change], stats.uniform(5, 40).cdf).pvalue > 1e-3
-    assert stats.kstest(task.x.values - mean, stats.norm(0, 3).cdf).pvalue > 1e-3
+    assert stats.kstest((task.x.values - mean).ravel(), stats.norm(0, 3).cdf).pvalue > 1e-3
     assert (task.noise, task.attrs["start_mean"], task.attrs["start_sd"]) == (3, 25, 3)
     assert sp.tasks.truths(task)["mean"].name == "true_mean"
 
