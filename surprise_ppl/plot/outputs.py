@@ -1,0 +1,105 @@
+"""The panels of one output: a line, a line for each element, or a heat map."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers.labelling import CLASS
+from surprise_ppl.plot import marks
+from surprise_ppl.plot.style import COLOURS, add_legend, literal, spelt
+from surprise_ppl.plot.view import View
+from surprise_ppl.tasks import truths
+
+_MOST_ROWS = 4  # of a matrix, each in its own panel
+_NAMES = {
+    "shannon": "Shannon\nsurprise",
+    "bayesian": "Bayesian\nsurprise",
+    "confidence_corrected": "confidence-\ncorrected",
+    "gamma": "adaptation\nrate γ",
+}
+
+
+class Panel(NamedTuple):
+    draw: Callable[[Axes], None]
+    height: float  # inches
+
+
+def summarised_site(result: xr.Dataset, name: str) -> str | None:
+    """The latent site whose mean after the trial the output is."""
+    return next((site for site in result.attrs["latent_sites"].split() if name == f"{site}_mean"), None)
+
+
+def output_panels(view: View, name: str) -> list[Panel]:
+    values = view.first[name]
+    dims = [dim for dim in values.dims if dim != TRIAL]
+    site = summarised_site(view.first, name)
+    label = site or _NAMES.get(name, name.replace("_", "\n", 1))
+    if values.attrs.get("units") == view.first.attrs["units"]:
+        label += f"\n({values.attrs['units']})"
+
+    by_class = CLASS in dims and name in (f"{site}_mean", "prediction")
+    is_fraction = (by_class or name == "gamma") and 0 <= values.min() <= values.max() <= 1
+
+    def draw(part: View, label: str, axes: Axes, legend: bool = True) -> None:
+        draw_output(axes, part, name, described=site is not None)
+        axes.set_ylabel(literal(label))
+        if is_fraction:
+            axes.set_ylim(-0.03, 1.03)
+        if not legend:
+            axes.legend().remove()
+
+    if values.size <= len(COLOURS) * values.sizes[TRIAL] and len(dims) < 2:
+        return [Panel(partial(draw, view, label), 1.6 if site or dims else 1.05)]
+    if len(dims) == 2 and values.sizes[dims[0]] <= _MOST_ROWS and values.sizes[dims[1]] <= len(COLOURS):
+        labels = [f"{label}, {dims[0]}:\n{spelt(row)}" for row in values[dims[0]].values]
+        return [
+            Panel(partial(draw, _row(view, {dims[0]: row}), label, legend=row == 0), 1.3)
+            for row, label in enumerate(labels)
+        ]
+    title = ", ".join(filter(None, [name, view.layers[0][0]]))
+    return [Panel(lambda axes: marks.heat_map(axes, values, title), 2)]
+
+
+def _row(view: View, position: dict) -> View:
+    return replace(view, layers=[(name, layer.isel(position)) for name, layer in view.layers])
+
+
+def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
+    """Colours tell swept values apart, or for a vector its elements, at the first swept value."""
+    site, trials = summarised_site(view.first, name), view.first[TRIAL].values
+    is_vector = view.first[name].ndim > 1
+    banded = site is not None and f"{site}_sd" in view.first
+    description = f"belief about {site}" if site else "prediction"
+    title = [description, "after the trial" if site else "before the trial", *["mean ± sd"] * banded]
+
+    spans = []
+    colours = iter(COLOURS)
+    for layer_name, layer in view.layers[:1] if is_vector else view.layers:
+        elements, rows = marks.components(layer[name])
+        sds = marks.components(layer[f"{site}_sd"])[1] if banded else rows
+        for element, row, sd, colour in zip(elements, rows, sds, colours, strict=False):
+            marks.line(axes, trials, row, element or layer_name, color=colour)
+            spans.append((row, sd, colour))
+    if (truth := truths(view.first).get(site or "")) is not None and truth.dims == view.first[name].dims:
+        for row in marks.components(truth)[1]:
+            style = {"color": "black", "linewidth": 0.8, "drawstyle": "steps-mid", "zorder": 1.5}
+            marks.line(axes, trials, row, f"true {site}", **style)
+    if banded:
+        marks.bands(axes, trials, spans)
+        if any(np.isinf(sd).any() for _, sd, _ in spans):
+            title.append("(at times infinite)")
+
+    title = title if described else []
+    if is_vector:
+        add_legend(axes, "\n".join(filter(None, [*title, view.layers[0][0]])))
+        return
+    if described:
+        colour = COLOURS[0] if len(view.layers) == 1 else "none"
+        axes.plot([], [], color=colour, label=literal("\n".join(title)))
+    add_legend(axes)

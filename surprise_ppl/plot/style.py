@@ -1,0 +1,64 @@
+"""What all figures share: colours, text, legends and saving."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from surprise_ppl.errors import InputError
+
+type Destination = str | PathLike[str] | None
+
+# Okabe and Ito's palette, which stays distinct in the common kinds of colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+GREY = "#666666"
+_LONGEST_LABEL = 32
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
+    "savefig.dpi": 150,
+    "text.usetex": False,
+    "text.parse_math": True,
+}
+
+
+@contextmanager
+def drawing(size: tuple[float, float], path: Destination) -> Iterator[Figure]:
+    """A new figure, which is saved to `path`, or else left with pyplot to be shown."""
+    with mpl.rc_context(_STYLE):
+        if path is None:
+            from matplotlib import pyplot
+
+            yield pyplot.figure(figsize=size, layout="constrained")
+            return
+        file = Path(path).expanduser()
+        if not file.parent.is_dir():
+            raise InputError(f"Cannot write {file}: the folder {file.parent} does not exist.")
+        figure = Figure(figsize=size, layout="constrained")
+        yield figure
+        figure.savefig(file)
+
+
+def spelt(value: object) -> str:
+    """A coordinate's value, short enough for a label."""
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+
+
+def literal(text: str) -> str:
+    """Matplotlib would read `$` as mathematics, and leave a label that starts with `_` out of a legend."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def add_legend(axes: Axes, title: str = "") -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1.005, 1), title=literal(title), alignment="left")
