@@ -1,0 +1,12 @@
+_target_: surprise_ppl.data.read_trials
+path: ???         # a file, a glob, a list of files or a BIDS folder
+columns: null     # {argument: column}
+groups: null      # [column, ...] that split sequences
+where: null       # {column: value or [values]} to keep
+recode: null      # {column: {old: new}}
+categories: null  # {column: [labels in order]}
+sheet: null
+header: null
+footer: null
+decimal: null
+blank_rows: null

@@ -1,0 +1,2 @@
+# Every output for every trial.
+_target_: surprise_ppl.experiments.jobs.observe.run

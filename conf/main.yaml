@@ -1,0 +1,17 @@
+defaults:
+  - surprise_ppl_command
+  - _self_
+  - job: observe
+  - observer: gaussian
+  - dataset: gaussian_jumps
+  - rule: smile
+  - experiment: null
+
+outputs: null    # a list of names; null gives those of sp.observe
+reference: null  # flat or prior; null gives flat, except for gaussian_unknown_variance
+units: nats      # or bits
+engine: auto
+seed: 0
+save:
+  trials: true   # trials.tsv
+  figures: true

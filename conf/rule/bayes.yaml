@@ -1,0 +1,1 @@
+_target_: surprise_ppl.rules.Bayes

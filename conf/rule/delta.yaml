@@ -1,0 +1,2 @@
+_target_: surprise_ppl.rules.Delta
+rate: 0.3

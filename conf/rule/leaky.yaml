@@ -1,0 +1,2 @@
+_target_: surprise_ppl.rules.Leaky
+retention: 0.9

@@ -1,0 +1,1 @@
+"""The `surprise-ppl` command: its configuration, its jobs and their run folders."""

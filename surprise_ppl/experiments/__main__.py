@@ -1,0 +1,3 @@
+from surprise_ppl.experiments.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,101 @@
+"""A user's mistake as one line, in the command's own spelling."""
+
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.experiments.groups import GROUPS, keys_in
+
+_MISTAKES = (InputError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
+_TABLE_OPTIONS = "columns|groups|where|recode|categories|sheet|header|footer|decimal|blank_rows"
+_SPELLINGS = {
+    rf"`({_TABLE_OPTIONS})`": r"dataset.\1",
+    rf"(?<![\w.])({_TABLE_OPTIONS})=": r"dataset.\1=",
+    r"""(reference|dataset\.\w+)=['"]([\w.,]+)['"]""": r"\1=\2",
+    r"`params`": "the observer.* settings",
+    r"sp\.fixed\(\[\.\.\.\]\)": "{fixed:[...]}",
+}
+
+
+class Mistake(BaseException):
+    """Not an Exception, since Hydra would catch that and add lines of its own."""
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """Raises what the user can put right as a Mistake. Anything else is a bug, and keeps its traceback."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, _MISTAKES) or _is_refusal_by_hydra(error):
+            raise Mistake(_one_line(_cause(error))) from error
+        raise
+
+
+@contextmanager
+def warnings_at_the_end() -> Iterator[None]:
+    """Prints each warning once, if the block succeeds. A mistake's line thus stands alone."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _is_refusal_by_hydra(error: Exception) -> bool:
+    """Hydra raises a plain ValueError for some bad flags and overrides."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return isinstance(error, ValueError) and frame.f_globals.get("__name__", "").startswith("hydra.")
+
+
+def _one_line(message: str) -> str:
+    for python, command in _SPELLINGS.items():
+        message = re.sub(python, command, message)
+    return re.sub(r"\s*\n\s*", " ", message.strip())
+
+
+def _cause(error: BaseException) -> str:
+    message = str(error)
+    if isinstance(error, MissingConfigException):
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if error.options:
+            return f"There is no {group} {option!r}. {suggest(option, error.options)}"
+        return message.partition("Config search path")[0]
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} needs a value: add {error.full_key}=... to the command."
+    if isinstance(error, OmegaConfBaseException):
+        return f"{error.full_key}: {message.partition('\n')[0]}"
+    if isinstance(error, YAMLError):
+        return f"Invalid YAML: {message}"
+    if isinstance(error, MemoryError):
+        return f"The job does not fit in memory. {message}"
+    if isinstance(error, HydraException):
+        return _hydra_cause(message) + (
+            f" {_cause(error.__cause__)}" if not message and error.__cause__ else ""
+        )
+    return message
+
+
+def _hydra_cause(message: str) -> str:
+    if unknown := re.match(r"Could not override '([^']*)'\.\s+To append", message):
+        head = unknown[1].partition(".")[0]
+        known = [*GROUPS, *keys_in("main"), "hydra"]
+        return f"There is no setting {unknown[1]!r}. " + (
+            suggest(head, known) if head not in known else "--cfg all prints every one."
+        )
+    if ambiguous := re.match(r"Ambiguous value for argument '\+*([^=]*)=(.*)'", message):
+        key, values = ambiguous.groups()
+        as_list = (
+            ""
+            if key in GROUPS
+            else f"Write '{key}=[{values}]' for a list, or '{key}=\"{values}\"' for text. "
+        )
+        return f"{key} has several values. {as_list}Add -m to run a job for each."
+    return message

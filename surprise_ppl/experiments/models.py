@@ -1,0 +1,49 @@
+"""Finding the NumPyro function that `observer.model` names."""
+
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surprise_ppl.engines.model.reading import Model
+from surprise_ppl.errors import InputError, suggest
+
+
+def load_model(address: Any) -> tuple[Model, str]:
+    """The function at FILE.py:NAME or MODULE:NAME, and an address that holds from any folder."""
+    source, _, name = str(address).rpartition(":")
+    if not source or not name.isidentifier():
+        raise InputError(f"observer.model must be FILE.py:NAME or MODULE:NAME, not {address!r}.")
+    file = Path(source).expanduser().absolute() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise InputError(f"observer.model: there is no file {source}.")
+    # As for a script, the modules beside the file can be imported.
+    sys.path.append(str(file.parent if file else Path.cwd()))
+    try:
+        module = _run(file) if file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:  # it is the user's code, and may raise anything
+        raise InputError(f"Cannot load {source}{_explained(error, file)}") from error
+
+    functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    if not callable(model := getattr(module, name, None)):
+        raise InputError(f"{source} has no function {name!r}. {suggest(name, functions)}")
+    return model, f"{file or source}:{name}"
+
+
+def _run(file: Path) -> ModuleType:
+    """Importing the file would leave a __pycache__ beside it."""
+    module = sys.modules["_observer"] = ModuleType("_observer")
+    module.__file__ = str(file)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def _explained(error: BaseException, file: Path | None) -> str:
+    if isinstance(error, SyntaxError):
+        return f": {type(error).__name__}: {error}."
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+    ]
+    return f"{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {str(error).rstrip('.')}."
