@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from surprise_ppl import observers, plot, rules, tasks
+    from surprise_ppl import engines, observers, plot, rules, tasks
     from surprise_ppl.data import read_trials
     from surprise_ppl.drivers.observe import observe
     from surprise_ppl.drivers.parameters import fixed
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from surprise_ppl.experiments.runs import load
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
-_SUBPACKAGES = ("observers", "plot", "rules", "tasks")
+_SUBPACKAGES = ("engines", "observers", "plot", "rules", "tasks")
 _HOMES = {
     "InputError": "errors",
     "Stream": "drivers.stream",
@@ -30,6 +30,7 @@ _HOMES = {
 __all__ = [
     "InputError",
     "Stream",
+    "engines",
     "fixed",
     "load",
     "observe",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,17 +17,21 @@ from surprise_ppl.engines.interface import (
     Encounter,
     Statistic,
 )
+from surprise_ppl.engines.model.sites import Site
 
 
 class Update(NamedTuple):
     """All that happened in one trial."""
 
     beliefs: Beliefs
-    before: Belief
     encounter: Encounter
     blend: Blend
     gamma: Array | None
     after: Belief
+
+    @property
+    def before(self) -> Belief:
+        return self.encounter.before
 
 
 class Measure(NamedTuple):
@@ -38,6 +42,7 @@ class Measure(NamedTuple):
     per_outcome: bool = False  # it has the prediction's shape
     needs_observation: bool = True
     needs_scaled_likelihood: bool = False
+    needs_prior_evidence: bool = False
 
 
 MEASURES: dict[str, Measure] = {}
@@ -73,7 +78,7 @@ def confidence_corrected(update: Update) -> Array:
     return update.encounter.divergence(BELIEF, SCALED_LIKELIHOOD)
 
 
-@_measure("log P(x; prior) - log P(x; belief)")
+@_measure("log P(x; prior) - log P(x; belief)", needs_prior_evidence=True)
 def log_bayes_factor(update: Update) -> Array:
     return update.encounter.log_prior_evidence() - update.encounter.log_evidence()
 
@@ -96,15 +101,21 @@ def prediction(update: Update) -> Array:
 
 @_measure("x - prediction", "observation", per_outcome=True)
 def prediction_error(update: Update) -> Array:
-    return update.encounter.outcome() - prediction(update)
+    return update.encounter.gap(update.encounter.outcome(), prediction(update))
 
 
 @_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True)
 def learning_rate(update: Update) -> Array:
     error = prediction_error(update)
     defined = (error != 0) & jnp.isfinite(error)
-    change = jnp.where(defined, update.encounter.prediction(update.blend) - prediction(update), 0)
+    change = update.encounter.gap(update.encounter.prediction(update.blend), prediction(update))
+    change = jnp.where(defined, change, 0)
     return jnp.where(defined, change / jnp.where(defined, error, 1), jnp.nan)
+
+
+@_measure("effective sample size of the worst served density", "1", needs_observation=False)
+def ess(update: Update) -> Array:
+    return update.encounter.effective_sample_size(update.blend)
 
 
 def _power(factor: str, update: Update) -> Array:
@@ -125,7 +136,12 @@ def _summary(moment: str, site: str, statistic: Statistic, update: Update) -> Ar
     return update.beliefs.summary(getattr(update, moment), site, statistic)
 
 
-def available_measures(sites: Iterable[str]) -> dict[str, Measure]:
+def statistics_of(site: Site) -> tuple[Statistic, ...]:
+    discrete = site.density is not None and site.density.extent == "discrete"
+    return ("mean", "sd", "mode", "probabilities") if discrete else ("mean", "sd", "mode")
+
+
+def available_measures(sites: Iterable[Site]) -> dict[str, Measure]:
     """Every output of a model with these latent sites."""
     measures = dict(MEASURES)
     for moment, suffix in (("after", ""), ("before", "_before")):
@@ -133,8 +149,9 @@ def available_measures(sites: Iterable[str]) -> dict[str, Measure]:
         formula = f"entropy of the belief {moment} the trial"
         measures[f"entropy{suffix}"] = of_belief(partial(_entropy, moment), formula, "information")
         for site in sites:
-            for statistic in get_args(Statistic.__value__):
-                formula = f"{statistic} of {site} under the belief {moment} the trial"
-                compute = partial(_summary, moment, site, statistic)
-                measures[f"{site}_{statistic}{suffix}"] = of_belief(compute, formula, "latent", site)
+            for statistic in statistics_of(site):
+                formula = f"{statistic} of {site.name} under the belief {moment} the trial"
+                compute = partial(_summary, moment, site.name, statistic)
+                units = "1" if statistic == "probabilities" else "latent"
+                measures[f"{site.name}_{statistic}{suffix}"] = of_belief(compute, formula, units, site.name)  # type: ignore[arg-type]
     return measures

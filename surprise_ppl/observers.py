@@ -9,8 +9,19 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
 from surprise_ppl.errors import InputError
+from surprise_ppl.numerics.circle import PeriodicVonMises
 
-__all__ = ["bernoulli", "categorical", "gaussian", "gaussian_unknown_variance", "poisson", "transitions"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "gaussian",
+    "gaussian_unknown_variance",
+    "logistic",
+    "poisson",
+    "student_t",
+    "transitions",
+    "von_mises",
+]
 
 
 def gaussian(x: ArrayLike | None = None, *, prior_mean: float, prior_sd: float, noise: float) -> None:
@@ -77,6 +88,40 @@ def poisson(x: ArrayLike | None = None, *, shape: float, rate: float, exposure: 
     """Learns the `intensity` of events per unit of `exposure`, from a Gamma(`shape`, `rate`) prior."""
     intensity = numpyro.sample("intensity", dist.Gamma(shape, rate))
     numpyro.sample("x", dist.Poisson(intensity * exposure), obs=x)
+
+
+def student_t(
+    x: ArrayLike | None = None, *, prior_mean: float, prior_sd: float, noise: float, degrees: float = 4.0
+) -> None:
+    """Learns the `mean` of outcomes with outliers: Student-t noise of scale `noise` and these `degrees`."""
+    mean = numpyro.sample("mean", dist.Normal(prior_mean, prior_sd))
+    numpyro.sample("x", dist.StudentT(degrees, mean, noise), obs=x)
+
+
+def von_mises(
+    x: ArrayLike | None = None,
+    *,
+    concentration: float,
+    period: float,
+    prior_mean: float = 0.0,
+    prior_concentration: float = 0.0,
+) -> None:
+    """Learns the `mean` of angles. `period` is a full turn in their unit: 360 for degrees, 2π for radians.
+
+    By default the prior is uniform. Angles are reported from 0 to `period`.
+    """
+    mean = numpyro.sample("mean", PeriodicVonMises(prior_mean, prior_concentration, period))
+    numpyro.sample("x", PeriodicVonMises(mean, concentration, period), obs=x)
+
+
+def logistic(x: ArrayLike | None = None, features: ArrayLike = 1.0, *, prior_sd: ArrayLike = 1.5) -> None:
+    """Learns the `weights` with which `features` set the log odds that an outcome is 1.
+
+    Without features it learns the log odds themselves. Rules and outputs that use the scaled likelihood
+    need `reference="prior"`.
+    """
+    weights = numpyro.sample("weights", dist.Normal(jnp.zeros(jnp.shape(features)), prior_sd).to_event())
+    numpyro.sample("x", dist.Bernoulli(logits=jnp.sum(weights * features)), obs=x)
 
 
 def _per_class(concentration: ArrayLike, classes: int | None) -> jnp.ndarray:

@@ -35,7 +35,7 @@ def labelled(
         if labels is not None and dim not in sequences.sizes
     }
     variables = {}
-    for name, measure in plan.measures.items():
+    for name, measure in plan.reported.items():
         axes = _event_axes(plan, sequences, measure, arrays[name].shape[len(dims) :], dims)
         coordinates |= {dim: labels for dim, labels in axes.items() if labels is not None}
         variables[name] = xr.Variable((*dims, *axes), arrays[name], _variable_attributes(request, measure))
@@ -63,6 +63,8 @@ def _event_axes(
     names = _axis_names(site, len(shape))
     if site.observed and plan.program.arguments[observation].shape == site.shape:
         names[: len(site.shape)] = sequences.event_dims[observation]
+    if len(shape) > len(site.shape) and not site.observed:  # the probabilities of a discrete site
+        names[-1] = f"{site.name}_index"
     has_classes = plan.engine.class_axes.get(site.name, False)
     if has_classes:
         names[-1] = _class_dim(plan, sequences)
@@ -86,7 +88,7 @@ def _event_axes(
 
 
 def _observation(plan: Plan, sequences: Sequences) -> str:
-    behind = plan.program.arguments_behind([plan.program.observed[0].value])
+    behind = plan.program.observed_through(plan.program.observed[0])
     return next(name for name in (*behind, *plan.program.observation_arguments) if name in sequences.columns)
 
 

@@ -36,6 +36,7 @@ class Lanes:
     rule_parameters: Mapping[str, Rows]
     settings: Mapping[str, Rows]  # every argument, as it is at the start of a sequence
     trials: Mapping[str, Rows]
+    seed: int = 0
     vacant: np.ndarray | None = None  # lanes that are all padding, whose settings don't matter
 
     @classmethod
@@ -47,6 +48,7 @@ class Lanes:
         parameters: Parameters,
         data: Mapping[str, Varying],
         sizes: Mapping[str, int],
+        seed: int = 0,
     ) -> "Lanes":
         trials = {name: Rows(*varying.rows(sizes)) for name, varying in data.items()}
         if plan.previous_of:
@@ -64,7 +66,7 @@ class Lanes:
             if name in plan.program.arguments
         }
         of_rule = {name: Rows(*varying.rows(sizes)) for name, varying in parameters.rule.items()}
-        return cls(math.prod(sizes.values()), constants, type(rule), of_rule, settings, trials)
+        return cls(math.prod(sizes.values()), constants, type(rule), of_rule, settings, trials, seed)
 
     @property
     def length(self) -> int:
@@ -74,9 +76,8 @@ class Lanes:
         rule = self.rule.unchecked(
             {name: rows.for_lanes(lanes) for name, rows in self.rule_parameters.items()}
         )
-        return Setup(
-            self.constants, {name: rows.for_lanes(lanes) for name, rows in self.settings.items()}, rule
-        )
+        arguments = {name: rows.for_lanes(lanes) for name, rows in self.settings.items()}
+        return Setup(self.constants, arguments, rule, np.uint32(self.seed))  # type: ignore[arg-type]
 
     def values_at(self, lane: int, trial: int | None) -> dict[str, Any]:
         """Each argument's value on a trial, or at the start."""

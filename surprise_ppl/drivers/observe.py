@@ -17,6 +17,7 @@ from surprise_ppl.drivers.pieces import run_in_pieces
 from surprise_ppl.drivers.plan import Plan, Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
 from surprise_ppl.drivers.tiles import FaultFound, Progress, Tiles
+from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.rules import Bayes, Rule
@@ -29,7 +30,7 @@ def observe(
     rule: Rule = Bayes(),
     params: Mapping[str, Any] | None = None,
     outputs: str | Iterable[str] | None = None,
-    engine: str = "auto",
+    engine: EngineChoice = "auto",
     reference: Reference = "flat",
     units: Units = "nats",
     seed: int = 0,
@@ -47,7 +48,9 @@ def observe(
             swept, a DataArray aligns by dimension, and `sp.fixed` holds a vector.
         outputs: The outputs to compute. The default is `shannon`, `bayesian`, `confidence_corrected`
             where it is defined, `gamma` where the rule has one, `prediction`, and each site's mean and sd.
-        engine: How beliefs are held.
+        engine: How beliefs are held: "conjugate", "grid", "particles", or one of `sp.engines` with its
+            settings. "auto" takes the first of those three that suits the model, and says why in the
+            result's `engine_reason`.
         reference: What multiplies the likelihood to make the scaled likelihood.
         units: Of surprise and entropy. They never change what is learnt.
         seed: For engines that draw samples.
@@ -58,32 +61,54 @@ def observe(
         are kept as coordinates.
     """
     with jax.enable_x64(True):
-        request = Request.of(model, rule, params, outputs, engine, reference, units)
+        request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
         sequences, plan, constants = read_sequences(request, data)
-        parameters = request.parameters.aligned(sequences.coordinates(), taken={*plan.outputs, TRIAL})
+        parameters = request.parameters.aligned(sequences.coordinates(), taken={*plan.reported, TRIAL})
         request = replace(request, parameters=parameters)
         swept = {
             dim: size for dim, (size, _) in parameters.dimensions().items() if dim not in sequences.sizes
         }
         sizes = {**swept, **sequences.sizes}
-        lanes = Lanes.of(plan, constants, rule, parameters, sequences.trials, sizes)
+        lanes = Lanes.of(plan, constants, rule, parameters, sequences.trials, sizes, request.seed)
         shape = (*sizes.values(), sequences.length)
         padding = None if sequences.padding is None else np.broadcast_to(sequences.padding, shape)
         if padding is not None:
             lanes = replace(lanes, vacant=padding.all(axis=-1).ravel())
         try:
-            flat = _run(plan, lanes, progress)
+            plan, flat = _run_with_enough(plan, lanes, progress)
         except FaultFound as found:
             lane, trial, fault = found.occurrence
             position = dict(zip(sizes, np.unravel_index(lane, shape[:-1]), strict=True)) if sizes else {}
             place = place_of(request, sequences, position, trial)
             raise fault_error(fault, place, lanes.values_at(lane, trial)) from None
 
-    arrays = {name: flat[name].reshape(shape + flat[name].shape[2:]) for name in plan.outputs}
+    arrays = {name: flat[name].reshape(shape + flat[name].shape[2:]) for name in plan.reported}
+    if outputs is None and not rule.needs_scaled_likelihood:  # a default is given only where it is defined
+        undefined = (
+            np.isnan(flat.get("confidence_corrected", 0)).all() and not np.isnan(flat["shannon"]).all()
+        )
+        plan = (
+            replace(plan, outputs=tuple(o for o in plan.outputs if o != "confidence_corrected"))
+            if undefined
+            else plan
+        )
     if padding is not None:
         for values in arrays.values():
             values[padding] = np.nan
     return labelled(request, plan, sequences, (*sizes, TRIAL), arrays)
+
+
+def _run_with_enough(
+    plan: Plan, lanes: Lanes, progress: Progress | None
+) -> tuple[Plan, dict[str, np.ndarray]]:
+    """Start again on a stronger engine whenever the one in use says that it has too little."""
+    while True:
+        try:
+            return plan, _run(plan, lanes, progress)
+        except FaultFound as found:
+            if not (found.occurrence.fault.retry and (engine := plan.engine.stronger())):
+                raise
+            plan = replace(plan, engine=engine)
 
 
 def _run(plan: Plan, lanes: Lanes, progress: Progress | None) -> dict[str, np.ndarray]:

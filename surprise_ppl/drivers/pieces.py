@@ -28,7 +28,11 @@ _same = jax.jit(lambda engine, first, second: engine.same(first, second), static
 def run_in_pieces(plan: Plan, lanes: Lanes, progress: Callable[[int], None]) -> dict[str, np.ndarray] | None:
     """The outputs as (lanes, trials, *event), or None if the sequences have to be run whole."""
     count = min(lanes.length // _SHORTEST_PIECE, cores() * best_width(plan) // lanes.count)
-    if not lanes.rule.forgets or lanes.count > _MOST_LANES or count < _FEWEST_PIECES:
+    if (
+        not (lanes.rule.forgets and plan.engine.vectorised)
+        or lanes.count > _MOST_LANES
+        or count < _FEWEST_PIECES
+    ):
         return None
     pieces = _cut(lanes, count)
     tiles = Tiles(plan, pieces, lambda _: None)

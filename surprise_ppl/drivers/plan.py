@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any, Literal
 
+from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE, choose_outputs
 from surprise_ppl.drivers.parameters import Parameters
-from surprise_ppl.engines.choice import choose_engine
-from surprise_ppl.engines.interface import Engine, Reference
+from surprise_ppl.engines.choice import EngineChoice, choose_engine, engine_choice
+from surprise_ppl.engines.interface import Demands, Engine, Reference
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.reading import Model, Offer, model_name, parameters_of, read_model
 from surprise_ppl.engines.model.trial import PREVIOUS
@@ -26,15 +28,31 @@ class Plan:
     program: Program
     engine: Engine
     outputs: tuple[str, ...]
-    reference: Reference
+    demands: Demands
     units_per_nat: float
-    needs_scaled_likelihood: bool  # a trial without one is a fault
     previous_of: str | None  # the argument whose preceding value feeds `previous`
 
     @cached_property
     def measures(self) -> dict[str, Measure]:
-        available = available_measures([site.name for site in self.program.latents])
-        return {name: available[name] for name in self.outputs}
+        available = available_measures(self.program.latents)
+        return {name: available[name] for name in (*self.outputs, *[SAMPLE_SIZE] * bool(self.engine.islands))}
+
+    @cached_property
+    def reported(self) -> dict[str, Measure]:
+        """The measures, each followed by its standard error if the engine samples."""
+        reported = {}
+        for name, measure in self.measures.items():
+            reported[name] = measure
+            if self.engine.islands and name != SAMPLE_SIZE:
+                reported[name + ERROR_SUFFIX] = measure._replace(
+                    formula=f"Monte Carlo standard error of {name}"
+                )
+        return reported
+
+    def for_length(self, trials: int) -> "Plan":
+        """With room to remember that many trials, if the engine needs to."""
+        capacity = 0 if self.engine.vectorised else max(128, 2 ** trials.bit_length())
+        return replace(self, demands=self.demands._replace(capacity=capacity))
 
 
 @dataclass(frozen=True)
@@ -45,9 +63,10 @@ class Request:
     rule: Rule
     parameters: Parameters
     outputs: tuple[str, ...] | None
-    engine: str
+    engine: EngineChoice
     reference: Reference
     units: Units
+    seed: int
 
     @classmethod
     def of(
@@ -56,9 +75,10 @@ class Request:
         rule: Rule,
         params: Mapping[str, Any] | None,
         outputs: str | Iterable[str] | None,
-        engine: str,
+        engine: EngineChoice,
         reference: Reference,
         units: Units,
+        seed: int = 0,
     ) -> "Request":
         if not isinstance(rule, Rule):
             raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=0.1), not {rule!r}.")
@@ -75,7 +95,10 @@ class Request:
         )
         if names == ():
             raise InputError("`outputs` is empty. Name at least one, or leave it out for the defaults.")
-        request = cls(model, rule, Parameters.of(rule, params or {}), names, engine, reference, units)
+        if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
+            raise InputError(f"`seed` must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+        parameters = Parameters.of(rule, params or {})
+        request = cls(model, rule, parameters, names, engine_choice(engine), reference, units, int(seed))
         request.require_arguments(params or {}, "`params`")
         return request
 
@@ -116,12 +139,33 @@ class Request:
         if previous_of:
             previous_of = next(name for name in program.observation_arguments if name in data)
 
-        engine = choose_engine(program, self.engine)
-        outputs = self._outputs(program, engine)
-        asked = can_raise and self.outputs is not None and "confidence_corrected" in outputs
-        needed = asked or self.rule.needs_scaled_likelihood
-        plan = Plan(program, engine, outputs, self.reference, _UNITS_PER_NAT[self.units], needed, previous_of)
-        return plan, constants
+        engine, (program, constants) = choose_engine(
+            self.engine,
+            (program, constants),
+            lambda: read_model(self.model, offers, self.parameters.static, densities=True),
+        )
+        outputs = choose_outputs(self.outputs, program, engine, self.rule, self.reference)
+        demands = self._demands(program, outputs, (*data, *[PREVIOUS] * bool(previous_of)), can_raise)
+        return Plan(program, engine, outputs, demands, _UNITS_PER_NAT[self.units], previous_of), constants
+
+    def _demands(
+        self, program: Program, outputs: tuple[str, ...], data: tuple[str, ...], can_raise: bool
+    ) -> Demands:
+        available = available_measures(program.latents)
+        measures, rule = [available[name] for name in outputs], self.rule
+        measured = any(measure.needs_scaled_likelihood for measure in measures)
+        return Demands(
+            reference=self.reference,
+            scaled_likelihood=rule.needs_scaled_likelihood or measured,
+            must_scale=rule.needs_scaled_likelihood or (measured and can_raise and self.outputs is not None),
+            bound=rule.needs_bound,
+            prior_evidence=rule.needs_prior_evidence or any(m.needs_prior_evidence for m in measures),
+            moments=any(measure.site for measure in measures),
+            prediction=any(measure.per_outcome for measure in measures),
+            gradients=not can_raise,
+            data=tuple(sorted(data)),
+            capacity=0,
+        )
 
     def _require_complete(self, given: set[str], columns: list[str], has_data: bool) -> None:
         missing = [name for name, p in self.signature.items() if name not in given and p.default is p.empty]
@@ -149,28 +193,6 @@ class Request:
                 f"The model {name} has no latent site, so there is nothing to hold a belief about. "
                 "Add a numpyro.sample without `obs`."
             )
-
-    def _outputs(self, program: Program, engine: Engine) -> tuple[str, ...]:
-        sites = [site.name for site in program.latents]
-        if self.outputs is None:
-            defined = self.reference == "prior" or not engine.flat_is_improper
-            return (
-                "shannon",
-                "bayesian",
-                *["confidence_corrected"] * defined,
-                *["gamma"] * self.rule.has_gamma,
-                "prediction",
-                *(f"{site}_{statistic}" for site in sites for statistic in ("mean", "sd")),
-            )
-        available = available_measures(sites)
-        for name in self.outputs:
-            if name not in available:
-                raise InputError(f"There is no output {name!r}. {suggest(name, available)}")
-        if "gamma" in self.outputs and not self.rule.has_gamma:
-            raise InputError(
-                f"The rule {type(self.rule).__name__} has no output 'gamma'. Try 'learning_rate'."
-            )
-        return self.outputs
 
 
 def _column_hint(argument: str, columns: list[str]) -> str:

@@ -20,6 +20,8 @@ from surprise_ppl.engines.model.reading import Offer
 from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
 
+_FIRST_ROOM = 4000  # trials; an engine that remembers them compiles again when it needs more
+
 
 @jax.jit(static_argnums=0)
 def _step(plan: Plan, setup: scan.Setup, belief: Belief, data: Mapping[str, jax.Array]) -> Any:
@@ -35,18 +37,25 @@ class RunningBelief:
     """The first trial fixes which arguments the data feed, and their shapes."""
 
     def __init__(
-        self, request: Request, categories: Mapping[str, list[Any]], first: Mapping[str, np.ndarray]
+        self,
+        request: Request,
+        categories: Mapping[str, list[Any]],
+        first: Mapping[str, np.ndarray],
+        trials_seen: int = 0,
     ) -> None:
         self._first = {name: np.array(value) for name, value in first.items()}
         offers = {name: Offer(value.shape, value.dtype == bool) for name, value in first.items()}
         self._plan, constants = request.plan(offers)
+        self._plan = self._plan.for_length(max(trials_seen, _FIRST_ROOM))
         require_meaningful_labels(
             self._plan, {name: categories[name] for name in first if name in categories}
         )
         parameters = request.parameters.aligned({}, taken=())
         self._sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
         trials = {name: Varying(value[None]) for name, value in self._first.items()}
-        self._lanes = Lanes.of(self._plan, constants, request.rule, parameters, trials, self._sizes)
+        self._lanes = Lanes.of(
+            self._plan, constants, request.rule, parameters, trials, self._sizes, request.seed
+        )
         self._setup = jax.device_put(self._lanes.setup())
         self._prior, faults = begin(self._plan, self._setup)
         if found := first_fault(faults):
@@ -61,13 +70,26 @@ class RunningBelief:
         if found := first_fault(faults):
             raise fault_error(found.fault, [f"trial {trial}"], self._lanes.values_at(found.lane, None) | data)
         self._belief = belief
+        if trial + 1 == self._plan.demands.capacity:
+            self._make_room(trial + 1)
         if self._plan.previous_of:
             self._carried = {PREVIOUS: data[self._plan.previous_of]}
         sweep = tuple(self._sizes.values())
         return {
             name: np.array(outputs[name]).reshape(sweep + outputs[name].shape[1:])[()]
-            for name in self._plan.outputs
+            for name in self._plan.reported
         }
+
+    def _make_room(self, trials: int) -> None:
+        self._plan = self._plan.for_length(trials)
+        self._prior, _ = begin(self._plan, self._setup)
+        self._belief = jax.tree.map(
+            lambda held, room: np.pad(
+                held, [(0, new - old) for old, new in zip(held.shape, room.shape, strict=True)]
+            ),
+            self._belief,
+            self._prior,
+        )
 
     def _shaped(self, values: Mapping[str, np.ndarray], trial: int) -> dict[str, np.ndarray]:
         if values.keys() != self._first.keys():

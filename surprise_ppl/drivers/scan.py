@@ -1,13 +1,15 @@
 """The one compiled computation: every lane's belief, carried through a run of trials."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
 from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.engines.interface import Belief, Beliefs
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
@@ -20,17 +22,15 @@ _IMPROPER = Fault(
     'scaled likelihood, which SMiLe, Delta and confidence_corrected need. Use reference="prior"',
     improper=True,
 )
-_OVERFLOW = Fault(
-    "The belief can't be held in floating point after this trial. Rescale the data or the prior"
-)
 
 
 class Setup(NamedTuple):
-    """What stays the same from trial to trial. Lanes are on the last axis of all but the constants."""
+    """What stays the same from trial to trial. Lanes are on the last axis of the arguments and the rule."""
 
     constants: Sequence[Array]
     arguments: Mapping[str, Array]  # all of them; the data's entries matter only where they reach the prior
     rule: Rule
+    seed: Array
 
 
 @jax.tree_util.register_dataclass
@@ -51,11 +51,38 @@ class Faults:
 
 def _beliefs(plan: Plan, setup: Setup) -> tuple[Beliefs, Trial]:
     settings = Trial(plan.program, setup.constants, setup.arguments)
-    return plan.engine.start(settings, plan.reference), settings
+    return plan.engine.start(settings, plan.demands, setup.seed), settings
 
 
 def begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
     """The prior in each lane."""
+    return _begin(plan, setup) if plan.engine.vectorised else _lane_by_lane(partial(_begin, plan), setup)
+
+
+def advance(
+    plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Array]
+) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
+    """Trials are on the first axis of the data, the outputs and the faults."""
+    if plan.engine.vectorised:
+        return _advance(plan, setup, belief, trials)
+    return _lane_by_lane(partial(_advance, plan), setup, belief, trials)
+
+
+def _lane_by_lane(run: Callable[..., Any], setup: Setup, *belief_and_trials: Any) -> Any:
+    """For engines whose work depends on the data. `run` sees one lane, and a belief with no lane axis."""
+
+    def one_lane(parts: Any) -> Any:
+        (arguments, rule), *trials = jax.tree.map(lambda leaf: leaf[..., None], (parts[0], *parts[2:]))
+        belief, rest = run(setup._replace(arguments=arguments, rule=rule), *parts[1:2], *trials)
+        return belief, jax.tree.map(lambda leaf: leaf[..., 0], rest)
+
+    lanes_first = jax.tree.map(
+        lambda leaf: jnp.moveaxis(leaf, -1, 0), ((setup.arguments, setup.rule), *belief_and_trials)
+    )
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), jax.lax.map(one_lane, lanes_first))
+
+
+def _begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
     beliefs, settings = _beliefs(plan, setup)
     findings = settings.prior_findings()
     for name, (low, high) in setup.rule.ranges().items():
@@ -66,19 +93,16 @@ def begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
     return beliefs.prior, Faults.of(findings)
 
 
-def advance(
-    plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Array]
-) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
-    """Trials are on the first axis of the data, the outputs and the faults."""
+def _advance(plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Array]) -> Any:
     beliefs, _ = _beliefs(plan, setup)
 
     def step(belief: Belief, data: Mapping[str, Array]) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
         trial = Trial(plan.program, setup.constants, {**setup.arguments, **data})
         before = setup.rule.prepare(beliefs, belief)
-        encounter = beliefs.meet(before, trial)
+        encounter = beliefs.meet(before, trial, setup.rule)
         blend, gamma = setup.rule.learn(encounter)
-        update = Update(beliefs, before, encounter, blend, gamma, encounter.adopt(blend))
-        findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, trial, update)]
+        update = Update(beliefs, encounter, blend, gamma, encounter.adopt(blend))
+        findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, update)]
         return update.after, (_outputs(plan, trial, update), Faults.of(findings))
 
     return jax.lax.scan(step, belief, dict(trials))
@@ -96,8 +120,17 @@ def _outputs(plan: Plan, trial: Trial, update: Update) -> dict[str, Array]:
             value = jnp.where(trial.unpredictable(plan.program.observed[0]), jnp.nan, value)
         if measure.needs_scaled_likelihood:
             value = jnp.where(update.encounter.improper, jnp.nan, value)
+        if plan.engine.islands and name != SAMPLE_SIZE:
+            outputs[name + ERROR_SUFFIX] = _standard_error(value)
+            value = value.mean(axis=-1, keepdims=True)
         outputs[name] = value
     return outputs
+
+
+def _standard_error(estimates: Array) -> Array:
+    """Of the mean over islands. A value that they share has none."""
+    spread = jax.lax.stop_gradient(estimates).std(axis=-1, keepdims=True)
+    return spread / max(estimates.shape[-1] - 1, 1) ** 0.5
 
 
 def _changes_to_prior(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> list[Finding]:
@@ -111,10 +144,8 @@ def _changes_to_prior(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> li
     ]
 
 
-def _failures(plan: Plan, trial: Trial, update: Update) -> list[Finding]:
-    findings = update.encounter.findings()
-    shown = tuple(name for name in plan.program.arguments if name not in plan.program.prior_arguments)
-    if plan.needs_scaled_likelihood:
-        findings.append((_IMPROPER._replace(arguments=shown), update.encounter.improper))
-    broken = [anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(update.after)]
-    return [*findings, (_OVERFLOW._replace(arguments=shown), jnp.stack(broken).any(axis=0) & trial.observed)]
+def _failures(plan: Plan, update: Update) -> list[Finding]:
+    findings = update.encounter.findings(update.after)
+    if plan.demands.must_scale:
+        findings.append((_IMPROPER, update.encounter.improper))
+    return [(fault._replace(arguments=plan.demands.data), flag) for fault, flag in findings]

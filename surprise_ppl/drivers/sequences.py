@@ -81,7 +81,11 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
         full = {dim: dataset.sizes[dim] for dim in (*dims, TRIAL, *event_dims[name])}
         trials[name] = Varying(variable.set_dims(full).values, tuple(dims))
     mask = None if padding is None else padding.set_dims(frame).values
-    return Sequences(dataset, columns, categories, sizes, event_dims, trials, mask), plan, constants
+    return (
+        Sequences(dataset, columns, categories, sizes, event_dims, trials, mask),
+        plan.for_length(frame[TRIAL]),
+        constants,
+    )
 
 
 def _point_out_near_names(request: Request, plan: Plan, unused: list[str]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from surprise_ppl.drivers.plan import Request, Units
 from surprise_ppl.drivers.running import RunningBelief
 from surprise_ppl.drivers.stream_file import Saved, read_stream, write_stream
+from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.engines.model.trial import PREVIOUS
@@ -32,13 +33,13 @@ class Stream:
         *,
         params: Mapping[str, Any] | None = None,
         outputs: str | Iterable[str] | None = None,
-        engine: str = "auto",
+        engine: EngineChoice = "auto",
         reference: Reference = "flat",
         units: Units = "nats",
         seed: int = 0,
         categories: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        self._request = Request.of(model, rule, params, outputs, engine, reference, units)
+        self._request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
         self._categories = {name: list(labels) for name, labels in (categories or {}).items()}
         self._request.require_arguments(self._categories, "`categories`")
         self._params = dict(params or {})
@@ -93,7 +94,9 @@ class Stream:
     def save(self, path: str | PathLike[str]) -> None:
         """Write the settings and the belief to a JSON file. The model itself is not stored."""
         request, running = self._request, self._running
-        options = {name: getattr(request, name) for name in ("outputs", "engine", "reference", "units")}
+        options = {
+            name: getattr(request, name) for name in ("outputs", "engine", "reference", "units", "seed")
+        }
         state = running.state() if running else None
         write_stream(
             path,
@@ -115,7 +118,7 @@ class Stream:
         self._running = None
         if state:
             with jax.enable_x64(True):
-                self._running = RunningBelief(self._request, self._categories, state["first"])
+                self._running = RunningBelief(self._request, self._categories, state["first"], self.trials)
                 self._running.restore(state)
 
     def __getstate__(self) -> dict[str, Any]:

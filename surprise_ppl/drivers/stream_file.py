@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.drivers.parameters import fixed
+from surprise_ppl.engines import Grid, Particles
 from surprise_ppl.errors import InputError
 from surprise_ppl.rules import Rule
 
@@ -51,16 +53,22 @@ def read_stream(path: str | PathLike[str]) -> Saved:
 
 
 def _encode(value: Any) -> Any:
+    if isinstance(value, Grid | Particles):
+        return {f"__{type(value).__name__}__": asdict(value)}
     if isinstance(value, np.generic):
         return value.item()
     if not (hasattr(value, "shape") or isinstance(value, range)):
         raise InputError(
             f"The setting {value!r} can't be saved. Bind it to the model with functools.partial."
         )
-    return {"__array__": np.asarray(value).tolist()}
+    array = np.asarray(value)
+    return {"__array__": array.ravel().tolist(), "shape": array.shape, "dtype": array.dtype.name}
 
 
 def _decode(content: dict[str, Any]) -> Any:
+    for engine in (Grid, Particles):
+        if f"__{engine.__name__}__" in content:
+            return engine(**content[f"__{engine.__name__}__"])
     if "__array__" in content:
-        return np.asarray(content["__array__"])
+        return np.array(content["__array__"], content["dtype"]).reshape(content["shape"])
     return fixed(content["__fixed__"]) if "__fixed__" in content else content

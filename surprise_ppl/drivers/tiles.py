@@ -54,6 +54,8 @@ def _belief_size(plan: Plan) -> int:
 
 def best_width(plan: Plan) -> int:
     """How many lanes a tile should have, given enough of them."""
+    if not plan.engine.vectorised:
+        return 1
     if jax.default_backend() != "cpu":
         return _power_of_two(2**22 / _belief_size(plan))
     return min(256, max(2 * _VECTOR, _power_of_two(_CACHED_NUMBERS / _belief_size(plan))))
@@ -84,20 +86,27 @@ class Tiles:
 
     @functools.cached_property
     def height(self) -> int:
+        if not self.plan.engine.vectorised:  # a trial costs far more than a call, and padding would too
+            return 1 if self.plan.engine.islands else 2 ** min(8, max(3, self.lanes.length.bit_length() - 7))
         events = max(math.prod(rows.values.shape[2:]) for rows in self.lanes.trials.values())
         budget = _TILE_NUMBERS if jax.default_backend() == "cpu" else 2**27
         fitting = _power_of_two(budget / (self._width * max(_belief_size(self.plan), events)))
         return min(fitting, _power_of_two(max(128, self.lanes.length / 16)))
 
     def run(self, start: Belief | None = None, first_trial: int = 0) -> Belief:
-        """Every lane's final belief, from its prior or from `start`. Raises `FaultFound`."""
+        """Every lane's final belief, if the engine is vectorised. Raises `FaultFound`."""
         groups = range(0, self.lanes.count, self._width)
         work = functools.partial(self._run_group, start, first_trial)
         if len(groups) == 1:
             ends = [work(0)]
         else:
             with ThreadPoolExecutor(cores()) as pool:
-                ends = list(pool.map(work, groups))
+                try:
+                    ends = list(pool.map(work, groups))
+                finally:
+                    pool.shutdown(cancel_futures=True)
+        if not self.plan.engine.vectorised:
+            return None
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1)[..., : self.lanes.count], *ends)
 
     def _run_group(self, start: Belief | None, first_trial: int, first_lane: int) -> Belief:
@@ -124,7 +133,7 @@ class Tiles:
                         :real, :height
                     ]
                 self.progress(real * height)
-            return belief
+            return belief if self.plan.engine.vectorised else None
 
     def _data(self, lanes: np.ndarray, begins: int, height: int) -> dict[str, np.ndarray]:
         data = {}

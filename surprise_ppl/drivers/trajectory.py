@@ -17,6 +17,7 @@ from surprise_ppl.drivers.lanes import Lanes
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
+from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model, Offer
 from surprise_ppl.errors import InputError, listed
@@ -30,7 +31,7 @@ def trajectory(
     rule: Rule = Bayes(),
     params: Mapping[str, Any] | None = None,
     outputs: str | Iterable[str] | None = None,
-    engine: str = "auto",
+    engine: EngineChoice = "auto",
     reference: Reference = "flat",
     units: Units = "nats",
     seed: int = 0,
@@ -41,11 +42,11 @@ def trajectory(
     likelihood is improper, what needs it is NaN. Invalid values raise an error if they are known, and
     under a transformation give NaN from that trial on.
     """
-    request = Request.of(model, rule, params, outputs, engine, reference, units)
+    request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
     trials, plan, constants = _read(request, data)
     parameters = request.parameters.aligned({}, taken=())
     sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
-    lanes = Lanes.of(plan, constants, rule, parameters, trials, sizes)
+    lanes = Lanes.of(plan, constants, rule, parameters, trials, sizes, request.seed)
     results, faults = _run(
         plan, lanes.setup(), {name: rows.for_lanes(slice(None)) for name, rows in lanes.trials.items()}
     )
@@ -57,7 +58,7 @@ def trajectory(
             if not found.fault.improper:
                 place = [] if found.trial is None else [f"trial {found.trial}"]
                 raise fault_error(found.fault, place, lanes.values_at(found.lane, found.trial))
-    return {name: results[name].reshape(*sizes.values(), *results[name].shape[1:]) for name in plan.outputs}
+    return {name: results[name].reshape(*sizes.values(), *results[name].shape[1:]) for name in plan.reported}
 
 
 def _read(request: Request, data: Any) -> tuple[Mapping[str, Varying], Plan, list[Any]]:
@@ -74,7 +75,8 @@ def _read(request: Request, data: Any) -> tuple[Mapping[str, Varying], Plan, lis
     length = count_trials(arrays)
     arrays = {name: array if array.ndim else jnp.full(length, array) for name, array in arrays.items()}
     offers = {name: Offer(array.shape[1:], array.dtype == bool) for name, array in arrays.items()}
-    return {name: Varying(array) for name, array in arrays.items()}, *request.plan(offers, can_raise=False)
+    plan, constants = request.plan(offers, can_raise=False)
+    return {name: Varying(array) for name, array in arrays.items()}, plan.for_length(length), constants
 
 
 def _array(value: Any) -> Any:

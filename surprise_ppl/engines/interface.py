@@ -11,7 +11,7 @@ from jax import Array
 from surprise_ppl.engines.model.trial import Finding, Trial
 
 type Reference = Literal["flat", "prior"]
-type Statistic = Literal["mean", "sd", "mode"]
+type Statistic = Literal["mean", "sd", "mode", "probabilities"]
 type Belief = Any  # a pytree of arrays that only its engine can read
 
 
@@ -23,8 +23,14 @@ class Blend(NamedTuple):
     likelihood: Array | float = 0
     reference: Array | float = 0
 
+    @property
+    def surplus(self) -> Array | float:
+        """The power of the likelihood that is not part of a scaled likelihood."""
+        return 0 if self.likelihood is self.reference else self.likelihood - self.reference
+
 
 BELIEF = Blend(belief=1)
+PRIOR = Blend(prior=1)
 POSTERIOR = Blend(belief=1, likelihood=1)
 SCALED_LIKELIHOOD = Blend(likelihood=1, reference=1)
 
@@ -34,12 +40,37 @@ def on_path(gamma: Array, rest: Array) -> Blend:
     return Blend(belief=rest, likelihood=gamma, reference=gamma)
 
 
+class Demands(NamedTuple):
+    """What a run will ask of its engine. One that places nodes must know where they are needed."""
+
+    reference: Reference
+    scaled_likelihood: bool
+    must_scale: bool  # a trial without a scaled likelihood is a fault
+    bound: bool  # KL(scaled likelihood ‖ belief)
+    prior_evidence: bool
+    moments: bool
+    prediction: bool
+    gradients: bool
+    data: tuple[str, ...]  # the arguments that change from trial to trial
+    capacity: int  # more than the number of trials, for an engine that remembers them
+
+
 class Encounter(Protocol):
     """A belief facing one trial. It concerns only the blocks of the latent that the trial reads."""
 
     @property
     def improper(self) -> Array:
         """Where the scaled likelihood does not exist. What is computed from it there is finite and void."""
+
+    @property
+    def before(self) -> Belief:
+        """The belief that faces the trial."""
+
+    def effective_sample_size(self, blend: Blend) -> Array:
+        """Of the worst served of the densities that this trial uses. Only engines that sample are asked."""
+
+    def gap(self, first: Array, second: Array) -> Array:
+        """first − second for values like the observation, the short way round if they are angles."""
 
     def log_evidence(self) -> Array:
         """log P(x; belief)."""
@@ -62,8 +93,14 @@ class Encounter(Protocol):
     def adopt(self, blend: Blend) -> Belief:
         """The blend as the next belief."""
 
-    def findings(self) -> list[Finding]:
+    def findings(self, after: Belief) -> list[Finding]:
         """Faults that only this engine can see."""
+
+
+class Learner(Protocol):
+    """A rule, as a pytree."""
+
+    def learn(self, encounter: Encounter) -> tuple[Blend, Array | None]: ...
 
 
 class Beliefs(Protocol):
@@ -75,7 +112,8 @@ class Beliefs(Protocol):
     def forget(self, belief: Belief, retention: Array) -> Belief:
         """belief^retention · prior^(1−retention), in every block."""
 
-    def meet(self, belief: Belief, trial: Trial) -> Encounter: ...
+    def meet(self, belief: Belief, trial: Trial, rule: Learner) -> Encounter:
+        """The engine may try the rule out, to learn where the next belief will lie."""
 
     def summary(self, belief: Belief, site: str, statistic: Statistic) -> Array: ...
 
@@ -99,8 +137,23 @@ class Engine(Protocol):
     def class_axes(self) -> Mapping[str, bool]:
         """For each site, whether the last axis of its summary or prediction is the outcome's class."""
 
-    def start(self, settings: Trial, reference: Reference) -> Beliefs:
+    @property
+    def vectorised(self) -> bool:
+        """Whether lanes advance together. If not, it is given one lane, and its beliefs have no lane axis."""
+
+    @property
+    def islands(self) -> int:
+        """How many independent estimates it makes of each value, on the last axis; 0 if it is exact."""
+
+    @property
+    def refusals(self) -> Mapping[str, str]:
+        """The outputs that it can't give for this model, with the reasons."""
+
+    def stronger(self) -> "Engine | None":
+        """What to try if a fault says that more resources might help."""
+
+    def start(self, settings: Trial, demands: Demands, seed: Array) -> Beliefs:
         """`settings` holds the arguments that reach the prior."""
 
     def same(self, first: Belief, second: Belief) -> Array:
-        """Where two beliefs are equal to within rounding."""
+        """Where two beliefs are equal to within rounding. Only vectorised engines are asked."""

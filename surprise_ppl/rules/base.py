@@ -26,6 +26,8 @@ class Rule:
 
     has_gamma: ClassVar[bool] = False
     needs_scaled_likelihood: ClassVar[bool] = False
+    needs_bound: ClassVar[bool] = False  # KL(scaled likelihood ‖ belief)
+    needs_prior_evidence: ClassVar[bool] = False
     forgets: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:

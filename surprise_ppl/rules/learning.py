@@ -54,7 +54,7 @@ class SMiLe(Rule):
     """
 
     m: Parameter = between(0, math.inf)
-    has_gamma = needs_scaled_likelihood = True
+    has_gamma = needs_scaled_likelihood = needs_bound = True
 
     def learn(self, encounter: Encounter) -> tuple[Blend, Array]:
         blend = bounded_step(encounter, self.m)

@@ -10,8 +10,12 @@ from jax import Array
 
 from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
-from surprise_ppl.engines.model.trial import Finding, Trial
+from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.numerics.lanes import anywhere, difference, linear_combination, one_hot, select, total
+
+_OVERFLOW = Fault(
+    "The belief can't be held in floating point after this trial. Rescale the data or the prior"
+)
 
 
 def about(belief: Belief, origin: Array | None) -> Any:
@@ -43,8 +47,8 @@ class ConjugateEncounter:
     def __init__(
         self, pairing: Pairing, prior: Belief, reference: Reference, belief: Belief, trial: Trial
     ) -> None:
-        self._pairing, self._whole_prior, self._whole, self._trial = pairing, prior, belief, trial
-        self._reference = reference
+        self._pairing, self._whole_prior, self._trial = pairing, prior, trial
+        self._reference, self.before = reference, belief
         self._sites = pairing.program.observed
         self._likelihoods = [pairing.likelihood(site, trial) for site in self._sites]
         self._weights = [by_element(trial.weight(site), site) * trial.observed for site in self._sites]
@@ -88,23 +92,18 @@ class ConjugateEncounter:
         ]
         return linear_combination(*((1, part) for part in parts))
 
-    @staticmethod
-    def _surplus(blend: Blend) -> Array | float:
-        """The power of the likelihood that is not part of a scaled likelihood."""
-        return 0 if blend.likelihood is blend.reference else blend.likelihood - blend.reference
-
     def _density(self, blend: Blend) -> Any:
         return linear_combination(
             (blend.belief, self._belief.density),
             (blend.prior, self._prior),
             (blend.reference, self._scaled),
-            (self._surplus(blend), self._statistic),
+            (blend.surplus, self._statistic),
         )
 
     def _step(self, first: Blend, second: Blend) -> Any:
         """second − first, from the weights, so that a small step between large counts is exact."""
         return linear_combination(
-            (self._surplus(second) - self._surplus(first), self._statistic),
+            (second.surplus - first.surplus, self._statistic),
             (second.prior - first.prior, difference(self._prior, self._belief.density)),
             (second.reference - first.reference, difference(self._scaled, self._belief.density)),
         )
@@ -157,8 +156,15 @@ class ConjugateEncounter:
         changed = self._read
         if self._focused:
             changed &= one_hot(self._likelihoods[0].block[0], self._pairing.blocks)
-        return select(changed, centred(self._density(blend), self._belief.origin), self._whole)
+        return select(changed, centred(self._density(blend), self._belief.origin), self.before)
 
-    def findings(self) -> list[Finding]:
+    def gap(self, first: Array, second: Array) -> Array:
+        return first - second
+
+    def effective_sample_size(self, blend: Blend) -> Array:
+        return jnp.asarray(jnp.inf)
+
+    def findings(self, after: Belief) -> list[Finding]:
         found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
-        return [(fault, flag & self._trial.observed) for fault, flag in found]
+        broken = jnp.stack([anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(after)]).any(axis=0)
+        return [(fault, flag & self._trial.observed) for fault, flag in (*found, (_OVERFLOW, broken))]

@@ -8,7 +8,7 @@ from jax import Array
 from surprise_ppl.engines.conjugate.encounter import ConjugateEncounter, about, centred
 from surprise_ppl.engines.conjugate.pairing import Belief, Pairing
 from surprise_ppl.engines.conjugate.pairings import recognise
-from surprise_ppl.engines.interface import Reference, Statistic
+from surprise_ppl.engines.interface import Demands, Learner, Reference, Statistic
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.lanes import difference, linear_combination, total
@@ -21,6 +21,8 @@ _NEGLIGIBLE_DIVERGENCE = 1e-26
 class ConjugateEngine:
     pairing: Pairing
     name = "conjugate"
+    vectorised = True
+    islands = 0
 
     @classmethod
     def of(cls, program: Program) -> "ConjugateEngine":
@@ -43,8 +45,15 @@ class ConjugateEngine:
     def class_axes(self) -> Mapping[str, bool]:
         return self.pairing.class_axes
 
-    def start(self, settings: Trial, reference: Reference) -> "ConjugateBeliefs":
-        return ConjugateBeliefs(self.pairing, self.pairing.prior(settings), reference)
+    @property
+    def refusals(self) -> Mapping[str, str]:
+        return {}
+
+    def stronger(self) -> None:
+        return None
+
+    def start(self, settings: Trial, demands: Demands, seed: Array) -> "ConjugateBeliefs":
+        return ConjugateBeliefs(self.pairing, self.pairing.prior(settings), demands.reference)
 
     def same(self, first: Belief, second: Belief) -> Array:
         density = about(first, second.origin)
@@ -62,7 +71,7 @@ class ConjugateBeliefs:
         prior = about(self.prior, belief.origin)
         return centred(linear_combination((retention, belief.density), (1 - retention, prior)), belief.origin)
 
-    def meet(self, belief: Belief, trial: Trial) -> ConjugateEncounter:
+    def meet(self, belief: Belief, trial: Trial, rule: Learner) -> ConjugateEncounter:
         return ConjugateEncounter(self.pairing, self.prior, self.reference, belief, trial)
 
     def summary(self, belief: Belief, site: str, statistic: Statistic) -> Array:

@@ -37,6 +37,7 @@ class Program:
         self.sites = tuple(sites)
         self.latents = tuple(site for site in self.sites if not site.observed)
         self.observed = tuple(site for site in self.sites if site.observed)
+        self.has_densities = any(site.density for site in self.sites)
         self._key = (graph.key, tuple(self.arguments.values()), self.sites)
         self._hash = hash(self._key)
 
@@ -63,7 +64,11 @@ class Program:
 
     @cached_property
     def observation_arguments(self) -> list[str]:
-        return self.arguments_behind(site.value for site in self.observed)
+        return list(dict.fromkeys(name for site in self.observed for name in self.observed_through(site)))
+
+    def observed_through(self, site: Site) -> list[str]:
+        """The arguments that make a site's observation. A factor's is the first argument that it uses."""
+        return self.arguments_behind([site.evidence])[: 1 if site.is_factor else None]
 
     @cached_property
     def prior_arguments(self) -> list[str]:
@@ -71,7 +76,7 @@ class Program:
 
 
 def trace_program(
-    model: Callable[..., Any], arguments: Iterable[Argument], static: Mapping[str, Any]
+    model: Callable[..., Any], arguments: Iterable[Argument], static: Mapping[str, Any], densities: bool
 ) -> tuple[Program, list[Any]]:
     """The program, and the arrays that the model closes over. `static` values are passed as they are."""
     arguments = list(arguments)
@@ -85,7 +90,7 @@ def trace_program(
             return len(kept) - 1
 
         traced = {argument.name: value for argument, value in zip(arguments, values, strict=True)}
-        sites.extend(record_sites(model, {**static, **traced}, keep))
+        sites.extend(record_sites(model, {**static, **traced}, keep, densities))
         return kept
 
     types = [jax.ShapeDtypeStruct(shape, jnp.result_type(DTYPES[kind])) for _, shape, kind in arguments]
@@ -100,5 +105,6 @@ def _in_slots(site: Site, slots: list[Slot]) -> Site:
         value=slots[site.value],
         weight=slots[site.weight],
         parameters=tuple((name, slots[number]) for name, number in site.parameters),
+        density=site.density and site.density.renumbered(slots),
         validities=tuple(validity._replace(holds=slots[validity.holds]) for validity in site.validities),
     )

@@ -44,7 +44,7 @@ def _unwrapped(model: Model) -> Model:
 
 
 def read_model(
-    model: Model, offers: Mapping[str, Offer], static: Mapping[str, Any]
+    model: Model, offers: Mapping[str, Offer], static: Mapping[str, Any], densities: bool = False
 ) -> tuple[Program, list[Any]]:
     """Trace the model with as many real-valued inputs as it accepts, so that new values compile nothing."""
 
@@ -53,10 +53,10 @@ def read_model(
             Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
         ]
         held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
-        return trace_program(model, traced, {**static, **held})
+        return trace_program(model, traced, {**static, **held}, densities)
 
     plain: _Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
-    signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items())
+    signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items()), densities
     remembered = _remembered_modes(model if isinstance(model, Hashable) else object(), signature)
     errors = []
     for modes in itertools.chain([remembered or plain], _stricter_modes(plain, offers)):

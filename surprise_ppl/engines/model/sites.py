@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,20 +12,20 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import constraints
 
+from surprise_ppl.engines.model.densities import Density, Keep, elementwise, from_coordinate, with_density
 from surprise_ppl.engines.model.graph import Slot, latent_marker
+from surprise_ppl.engines.model.validity import (
+    Validity,
+    event_dim,
+    parameter_constraints,
+    validity,
+    value_validities,
+)
 from surprise_ppl.errors import InputError
 
 
 class SiteShapeError(InputError):
     """An observation's shape is not that of its site."""
-
-
-class Validity(NamedTuple):
-    """A condition on one of a site's parameters, or on its value."""
-
-    part: str
-    requirement: str
-    holds: Slot
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,21 @@ class Site:
     parameters: tuple[tuple[str, Slot], ...]
     validities: tuple[Validity, ...]
     joined: int  # how many of the last batch axes `to_event` made into one event
+    density: Density | None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.batch_shape + self.event_shape
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether it is a `numpyro.factor`, which adds to the log likelihood and has no value."""
+        return self.kind is dist.Unit
+
+    @property
+    def evidence(self) -> Slot:
+        """The value through which the data enter an observed site."""
+        return self["log_factor"] if self.is_factor else self.value
 
     @property
     def label(self) -> str:
@@ -58,33 +69,33 @@ class Site:
 
 
 def record_sites(
-    model: Callable[..., Any], arguments: Mapping[str, Any], keep: Callable[[Any], int]
+    model: Callable[..., Any], arguments: Mapping[str, Any], keep: Keep, densities: bool
 ) -> list[Site]:
     """The model's sites. `keep` is given each array that they refer to, and returns its number."""
-    latents = set()
+    latents: dict[str, Density | None] = {}
 
     def placeholder(message: dict[str, Any]) -> Array | None:
         if message["type"] != "sample" or message["value"] is not None:
             return None
-        latents.add(message["name"])
-        return latent_marker.bind(_valid_value(message), name=message["name"])
+        name, whole = message["name"], message["fn"]
+        shape = whole.shape(message["kwargs"].get("sample_shape") or ())
+        if densities:
+            value, latents[name] = from_coordinate(name, whole, _unwrap(whole, None)[0], shape, keep)
+            return value
+        latents[name] = None
+        return latent_marker.bind(_valid_value(elementwise(whole.support), shape), name=name)
 
     # `block` hides the observer from a NumPyro model that may be calling us.
     with handlers.block(), numpyro.validation_enabled(False):
         trace = handlers.trace(handlers.substitute(model, substitute_fn=placeholder)).get_trace(**arguments)
         return [
-            _record(message, keep)
+            _record(message, keep, latents.get(name, Density(()) if densities else None))
             for name, message in trace.items()
             if message["type"] == "sample" and (message["is_observed"] or name in latents)
         ]
 
 
-def _valid_value(message: dict[str, Any]) -> Array:
-    fn = message["fn"]
-    shape = fn.shape(message["kwargs"].get("sample_shape") or ())
-    support = fn.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
+def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Array:
     # Uneven values, so that probabilities which don't sum to one can't pass for a simplex.
     uneven = 0.3 + 0.2 * np.sin(np.arange(np.prod(shape)) ** 2 + 1.0).reshape(shape)
     if isinstance(support, type(constraints.simplex)):
@@ -99,7 +110,7 @@ def _valid_value(message: dict[str, Any]) -> Array:
     return jnp.asarray(support.feasible_like(jnp.zeros(shape, dtype)), dtype)
 
 
-def _record(message: dict[str, Any], keep: Callable[[Any], int]) -> Site:
+def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Site:
     name, value, whole = message["name"], jnp.asarray(message["value"]), message["fn"]
     if message["is_observed"] and value.shape != whole.shape():
         raise SiteShapeError(
@@ -115,14 +126,14 @@ def _record(message: dict[str, Any], keep: Callable[[Any], int]) -> Site:
         plates[frame.dim - joined] = frame.name
 
     parameters, validities = [], []
-    for part, constraint in _parameter_constraints(fn).items():
+    for part, constraint in parameter_constraints(fn).items():
         given = jnp.asarray(getattr(fn, part), float)
-        event_shape = given.shape[given.ndim - _event_dim(constraint) :]
+        event_shape = given.shape[given.ndim - event_dim(constraint) :]
         parameters.append((part, keep(jnp.broadcast_to(given, batch_shape + event_shape))))
         if not constraints.is_dependent(constraint):
-            validities.append(_validity(part, constraint, given, batch_shape, keep))
-    if message["is_observed"]:
-        validities.append(_validity("value", _support(fn), value.astype(float), batch_shape, keep))
+            validities.append(validity(part, constraint, given, batch_shape, keep))
+    if message["is_observed"] and type(fn) is not dist.Unit:
+        validities += value_validities(fn, value.astype(float), batch_shape, keep)
     return Site(
         name=name,
         kind=type(fn),
@@ -136,6 +147,7 @@ def _record(message: dict[str, Any], keep: Callable[[Any], int]) -> Site:
         parameters=tuple(parameters),
         validities=tuple(validities),
         joined=joined,
+        density=density and with_density(density, fn, value, batch_shape, keep),
     )
 
 
@@ -149,65 +161,3 @@ def _unwrap(fn: dist.Distribution, scale: Any) -> tuple[dist.Distribution, Any]:
             weight = jnp.reshape(weight, jnp.shape(weight) + (1,) * fn.reinterpreted_batch_ndims)
         fn = fn.base_dist
     return fn, weight
-
-
-def _parameter_constraints(fn: dist.Distribution) -> dict[str, constraints.Constraint]:
-    # A covariance or precision is judged by its Cholesky factor, which is what the density uses.
-    derived = ("covariance_matrix", "precision_matrix") if "scale_tril" in vars(fn) else ()
-    return {
-        name: constraint
-        for name, constraint in fn.arg_constraints.items()
-        if vars(fn).get(name) is not None and name not in derived
-    }
-
-
-def _event_dim(constraint: constraints.Constraint) -> int:
-    return 0 if constraints.is_dependent(constraint) else constraint.event_dim
-
-
-def _support(fn: dist.Distribution) -> constraints.Constraint:
-    if type(fn) is dist.Exponential:
-        return constraints.nonnegative
-    if type(fn) is dist.Poisson:  # a zero exposure allows no events
-        return constraints.integer_interval(0, jnp.where(fn.rate == 0, 0, jnp.inf))
-    return fn.support
-
-
-_REQUIREMENTS = {
-    "Real": "a finite number",
-    "RealVector": "finite numbers",
-    "Positive": "positive and finite",
-    "Boolean": "0 or 1",
-    "UnitInterval": "between 0 and 1",
-    "Simplex": "probabilities that sum to 1",
-    "LowerCholesky": "the factor of a positive definite matrix",
-    "IntegerNonnegative": "a whole number, 0 or more",
-    "IntegerInterval": "a whole number from 0 to the greatest that the site allows",
-    "Multinomial": "whole numbers, 0 or more, that sum to total_count",
-}
-
-
-def _requirement(constraint: constraints.Constraint) -> str:
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
-    name = type(constraint).__name__.lstrip("_")
-    low, high = (getattr(constraint, bound, None) for bound in ("lower_bound", "upper_bound"))
-    if name == "IntegerInterval" and isinstance(low, int) and isinstance(high, int):
-        return f"a whole number from {low} to {high}"
-    if name in ("GreaterThanEq", "Nonnegative") and isinstance(low, int | float):
-        return f"finite and {low:g} or more"
-    return _REQUIREMENTS.get(name, f"within its constraint ({name})")
-
-
-def _validity(
-    part: str,
-    constraint: constraints.Constraint,
-    value: Array,
-    batch_shape: tuple[int, ...],
-    keep: Callable[[Any], int],
-) -> Validity:
-    elements = jnp.isfinite(value) | (part in ("low", "high", "logits"))
-    if constraint.is_discrete:
-        elements &= value == jnp.floor(value)
-    holds = constraint(value) & elements.all(axis=tuple(range(-constraint.event_dim, 0)))
-    return Validity(part, _requirement(constraint), keep(jnp.broadcast_to(holds, batch_shape)))

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,6 +26,7 @@ class Fault(NamedTuple):
     arguments: tuple[str, ...] = ()
     in_prior: bool = False
     improper: bool = False  # the inputs are valid, but the scaled likelihood does not exist
+    retry: bool = False  # an engine with more resources might succeed
 
 
 type Finding = tuple[Fault, Array]
@@ -47,6 +49,21 @@ class Trial:
         self.observed = something & ~self.lacks({PREVIOUS} & set(arguments))
         self._has_data = something
 
+    @property
+    def arguments(self) -> Mapping[str, Array]:
+        """As they were given, with their NaNs."""
+        return self._raw.arguments
+
+    def replaced(self, arguments: Mapping[str, Array]) -> "Trial":
+        """A trial with other values for these arguments. They may have more lanes, if this one has one."""
+        lanes = next(iter(arguments.values())).shape[-1]
+        kept = {name: jnp.broadcast_to(v, (*v.shape[:-1], lanes)) for name, v in self.arguments.items()}
+        return Trial(self.program, self._raw.constants, {**kept, **arguments})
+
+    def frozen(self) -> "Trial":
+        """The same trial, with no gradient."""
+        return Trial(self.program, *jax.lax.stop_gradient((self._raw.constants, self.arguments)))
+
     def _any(self, flags: Iterable[Array]) -> Array:
         lanes = next(iter(self._gaps.values())).shape[-1]
         return functools.reduce(operator.or_, flags, jnp.zeros(lanes, bool))
@@ -57,14 +74,17 @@ class Trial:
 
     def _absent(self, site: Site) -> Array:
         """Which elements of the site's value derive from a NaN."""
-        names = self.program.arguments_behind([site.value])
+        names = self.program.observed_through(site)
         if all(not self.program.arguments[name].shape for name in names):
             return jnp.broadcast_to(self.lacks(names), (*site.shape, self.lacks(names).size))
         filled = self.model.value(site.value)
         return (self._raw.value(site.value) != filled) & ~jnp.isnan(filled)
 
     def _weight(self, site: Site) -> Array:
-        absent = self._absent(site).all(axis=_event_axes(site))
+        if site.is_factor:
+            absent = self.lacks(self.program.observed_through(site))
+        else:
+            absent = self._absent(site).all(axis=_event_axes(site))
         return jnp.where(absent, 0.0, self.model.value(site.weight))
 
     def weight(self, site: Site) -> Array:
@@ -83,7 +103,10 @@ class Trial:
 
     def unpredictable(self, site: Site) -> Array:
         """Whether an argument that the site's mean needs is absent, or is an invalid index."""
-        names = self.program.arguments_behind(slot for name, slot in site.parameters if name not in _WIDTHS)
+        if site.density:
+            names = self.program.arguments_behind([site.density["mean"]])
+        else:
+            names = self.program.arguments_behind(s for name, s in site.parameters if name not in _WIDTHS)
         invalid = (flag for fault, flag in self._index_findings() if set(fault.arguments) & set(names))
         return self.lacks(names) | self._any(invalid)
 
@@ -135,12 +158,14 @@ class Trial:
         yield fault, anywhere(~((weight >= 0) & jnp.isfinite(weight)))
         if not site.observed:
             yield fault._replace(cause=f"The prior of {where} can't be masked"), anywhere(~counted)
-        elif site.event_shape:
+        elif site.event_shape and not site.is_factor:
             fault = Fault(
                 f"The value of {where} must be NaN as a whole or not at all", tuple(behind([site.value]))
             )
             yield fault, anywhere(self._absent(site).any(axis=_event_axes(site)) & counted)
         for part, requirement, holds in site.validities:
+            if self.program.has_densities and holds in self.program.forms:
+                continue  # it is judged at each node
             fault = Fault(f"The {part} of {where} must be {requirement}", tuple(behind([holds])))
             yield fault, anywhere(~self.model.value(holds) & counted)
 

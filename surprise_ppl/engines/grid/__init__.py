@@ -1,0 +1,1 @@
+"""The grid engine: every discrete hypothesis, times adaptive quadrature over up to three dimensions."""

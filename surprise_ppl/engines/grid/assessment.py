@@ -1,0 +1,107 @@
+"""Judging whether a mesh resolves every integral that a trial needs."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.grid.mesh import Mesh, lobatto
+from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend, Demands
+from surprise_ppl.engines.nodes.belief import (
+    CLEARLY_DIVERGENT,
+    Nodes,
+    integral,
+    rim_share,
+    rim_tolerance,
+    times,
+)
+from surprise_ppl.engines.nodes.encounter import PRIOR_POSTERIOR, NodeEncounter, densities_used
+from surprise_ppl.engines.nodes.space import is_ruled_out
+from surprise_ppl.numerics.lanes import total
+
+
+class Assessment(NamedTuple):
+    error: Array  # (axes, boxes), as a share of the integral
+    massive: Array  # the boxes that matter
+    out_of_reach: Array  # a belief has mass beyond the rim
+    improper: Array
+    divergent: Array
+
+
+class _Integrands:
+    """Each is scaled so that an error in its sum is of the size that the outputs feel."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self.values: list[Array] = []
+
+    def add(self, integrand: Array, counts: Array | bool = True, relative: bool = False) -> Array:
+        """Returns whether it runs off the rim. If it clearly does, no mesh would resolve it."""
+        share, size = rim_share(self._nodes, integrand), integral(jnp.abs(integrand))
+        wanted = counts & (share < CLEARLY_DIVERGENT) & (size > 0)
+        self.values.append(jnp.where(wanted, integrand / (size if relative else jnp.maximum(size, 1)), 0))
+        return counts & (share * jnp.minimum(size, 1) > rim_tolerance(integrand))
+
+
+def assess(
+    encounter: NodeEncounter,
+    blend: Blend,
+    values: list[Array],
+    demands: Demands,
+    order: int,
+    tolerance: float,
+) -> Assessment:
+    """`values` are the elements of the latent sites, on the nodes."""
+    mesh: Mesh = encounter.before.layout
+    dimensions = len(mesh.low)
+    integrands = _Integrands(encounter.nodes)
+    used = densities_used(demands)
+    if dimensions == 1:  # a second peak can only grow where the likelihood's own peak lies
+        used.append(PRIOR_POSTERIOR)
+    beyond = {density: integrands.add(encounter.density(density).mass) for density in dict.fromkeys(used)}
+    improper = beyond.get(SCALED_LIKELIHOOD, jnp.zeros(1, bool))
+    out_of_reach = beyond[BELIEF] | beyond[POSTERIOR]
+
+    def add_divergence(first: Blend, second: Blend, counts: Array | bool = True) -> Array:
+        p, q = encounter.density(first), encounter.density(second)
+        ratio = q.log_density - p.log_density
+        return integrands.add(times(p.mass, jnp.where(is_ruled_out(ratio), 0, ratio)), counts)
+
+    divergent = jnp.zeros(1, bool)
+    add_divergence(POSTERIOR, BELIEF)
+    if demands.scaled_likelihood:
+        divergent |= add_divergence(BELIEF, SCALED_LIKELIHOOD, ~improper)
+    if demands.bound:
+        divergent |= add_divergence(SCALED_LIKELIHOOD, BELIEF, ~improper)
+    if demands.prediction:
+        means = encounter.means.reshape(-1, *encounter.nodes.rim.shape)
+        integrands.add(times(encounter.density(BELIEF).mass, total(means)), relative=True)
+    first_error, first_massive = _errors(integrands.values, dimensions, order, tolerance)
+
+    # Where the rule moves is known only once the rest is resolved.
+    settled = (first_error.max() <= tolerance) & ~((improper | divergent) & demands.must_scale)
+    integrands, mass = _Integrands(encounter.nodes), encounter.density(blend).mass
+    out_of_reach |= integrands.add(mass, settled)
+    for value in values if demands.moments else ():
+        deviation = value - integral(times(mass, value))
+        integrands.add(times(mass, value), settled, relative=True)
+        integrands.add(times(mass, deviation**2), settled, relative=True)
+    error, massive = _errors(integrands.values, dimensions, order, tolerance)
+    return Assessment(
+        jnp.maximum(first_error, error), first_massive | massive, out_of_reach, improper, divergent
+    )
+
+
+def _errors(integrands: list[Array], dimensions: int, order: int, tolerance: float) -> tuple[Array, Array]:
+    """From the highest Legendre coefficients along each axis, which measure what a box fails to resolve."""
+    values = jnp.stack(integrands)[..., 0]
+    count, _, boxes = values.shape
+    mass = total(jnp.abs(values).swapaxes(0, 1))
+    errors = []
+    for axis in range(dimensions):
+        lines = values.reshape(count, order**axis, order, -1).transpose(2, 0, 1, 3)
+        top = jnp.abs(jnp.tensordot(lobatto(order).roughness, lines, 1)).reshape(2, count, -1, boxes)
+        rough = total((top[0] + top[1]).swapaxes(0, 1))
+        # Quadrature has twice the order of interpolation. In one dimension we can afford not to count on it.
+        errors.append(rough if dimensions == 1 else rough * jnp.minimum(10 * rough / (mass + 1e-30), 1))
+    return jnp.stack(errors).max(axis=1), mass.max(axis=0) > 10 * tolerance

@@ -1,0 +1,169 @@
+"""A belief on nodes facing one trial. Every quantity is a sum over the nodes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.interface import BELIEF, POSTERIOR, PRIOR, SCALED_LIKELIHOOD, Blend, Demands
+from surprise_ppl.engines.model.trial import Fault, Finding, Trial
+from surprise_ppl.engines.nodes.belief import (
+    NodeBelief,
+    Weighted,
+    circular_moments,
+    expectation,
+    integral,
+    times,
+    weighted,
+)
+from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out
+from surprise_ppl.numerics.circle import wrapped
+from surprise_ppl.numerics.lanes import linear_combination, one_hot
+from surprise_ppl.numerics.series import horner
+
+PRIOR_POSTERIOR = Blend(prior=1, likelihood=1)
+DIVERGENT = Fault(
+    "A divergence between the belief and the scaled likelihood is infinite, or too nearly so to compute, "
+    'because the tails of one are too heavy for the other. Use reference="prior", or a prior whose tails '
+    "match the likelihood's (a Student-t likelihood needs more than 2 degrees of freedom beside a Normal prior)",
+    improper=True,
+)
+_NAN_DENSITY = Fault(
+    "The model's density is NaN for values of the latent that the belief allows. Keep every distribution's "
+    "parameters valid over the prior's whole support: scales positive, and probabilities from 0 to 1"
+)
+_IMPOSSIBLE = Fault(
+    "The observation has probability zero under the belief. Check the data, or give the model a lapse rate"
+)
+# eᶻ − 1 − z = z²·(1/2 + z/6 + …)
+_EXP_GAP_SERIES = [1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2]
+
+
+def densities_used(demands: Demands) -> list[Blend]:
+    """Besides the one that the rule moves to."""
+    return [
+        BELIEF,
+        POSTERIOR,
+        *[SCALED_LIKELIHOOD] * demands.scaled_likelihood,
+        *[PRIOR, PRIOR_POSTERIOR] * demands.prior_evidence,
+    ]
+
+
+class NodeEncounter:
+    def __init__(
+        self,
+        space: Space,
+        demands: Demands,
+        belief: NodeBelief,
+        trial: Trial,
+        log_likelihood: Array,
+        improper: Array,
+        found: Sequence[Finding] = (),
+    ) -> None:
+        self.before, self.nodes, self.improper = belief, belief.nodes, improper
+        self._space, self._demands, self._trial, self._found = space, demands, trial, found
+        self._site = space.program.observed[0]
+        self._invalid = jnp.isnan(log_likelihood)
+        self._log_likelihood = floored(log_likelihood)
+        self._known: dict[Blend, Weighted] = {}
+        scaled = self._log_likelihood + (self.nodes.log_prior if demands.reference == "prior" else 0)
+        self._scaled = jnp.where(trial.observed & ~improper, scaled, belief.log_density)
+        self.density(BELIEF)  # now, since the first request could come from inside a rule's loop
+
+    def density(self, blend: Blend) -> Weighted:
+        fixed = all(isinstance(weight, int | float) for weight in blend)
+        if fixed and blend in self._known:
+            return self._known[blend]
+        log_density = linear_combination(
+            (blend.belief, self.before.log_density),
+            (blend.prior, self.nodes.log_prior),
+            (blend.reference, self._scaled),
+            (blend.surplus, self._log_likelihood),
+        )
+        result = weighted(self.nodes, log_density)
+        if fixed:
+            self._known[blend] = result
+        return result
+
+    def log_evidence(self) -> Array:
+        return self.density(POSTERIOR).log_normaliser - self.density(BELIEF).log_normaliser
+
+    def log_prior_evidence(self) -> Array:
+        return self.density(PRIOR_POSTERIOR).log_normaliser - self.density(PRIOR).log_normaliser
+
+    def divergence(self, first: Blend, second: Blend) -> Array:
+        # Σ p·(q/p − 1 − log(q/p)) has no negative term, and errors in the normalisers cancel in it.
+        p, q = self.density(first), self.density(second)
+        ratio = jnp.where(p.mass + q.mass > 0, q.log_density - p.log_density, 0)
+        near = jnp.abs(ratio) < 0.05
+        small = jnp.where(near, ratio, 0)
+        terms = jnp.where(
+            near, p.mass * small**2 * horner(_EXP_GAP_SERIES, small), q.mass - p.mass * (1 + ratio)
+        )
+        excluded = integral(jnp.where(is_ruled_out(ratio), p.mass, 0)) > self._negligible_mass
+        return jnp.where(excluded, jnp.inf, integral(jnp.where(is_ruled_out(ratio), q.mass, terms)))
+
+    @property
+    def _negligible_mass(self) -> float:
+        """Among hypotheses any mass counts. Far out on a continuum, a zero may only be an overflow."""
+        return 1e-9 if self._space.extents else 0.0
+
+    def curvature(self, point: Blend) -> Array:
+        mass = self.density(point).mass
+        direction = self._scaled - self.before.log_density
+        deviation = direction - integral(times(mass, direction))
+        return integral(times(mass, deviation) * deviation)
+
+    @cached_property
+    def means(self) -> Array:
+        """The observation's mean at each node."""
+        return self._space.value(self._trial, density_of(self._site)["mean"], self.nodes.position)
+
+    def _circle(self) -> tuple[Array, Array] | None:
+        density = density_of(self._site)
+        if density.get("period") is None:
+            return None
+        return self._trial.model.value(density["period"]), self._trial.model.value(density["low"])
+
+    def prediction(self, blend: Blend) -> Array:
+        mass = self.density(blend).mass
+        if circle := self._circle():
+            resultant = self._space.value(
+                self._trial, density_of(self._site)["resultant"], self.nodes.position
+            )
+            return circular_moments(times(mass, resultant), self.means, *circle)[0]
+        return expectation(self.nodes, mass, self.means)
+
+    def outcome(self) -> Array:
+        value = self._trial.outcome(self._site)
+        shape = self._space.program.graph.shape(density_of(self._site)["mean"])
+        if shape == self._site.shape:
+            return value
+        return jnp.moveaxis(jnp.where(jnp.isnan(value), jnp.nan, one_hot(value, shape[-1])), 0, -2)
+
+    def gap(self, first: Array, second: Array) -> Array:
+        circle = self._circle()
+        return wrapped(first - second, circle[0], -circle[0] / 2) if circle else first - second
+
+    def sample_sizes(self, blends: Sequence[Blend]) -> Array:
+        """Over all islands together."""
+        return jnp.stack([(1 / integral(self.density(blend).mass ** 2)).sum() for blend in blends])
+
+    def effective_sample_size(self, blend: Blend) -> Array:
+        return self.sample_sizes([*densities_used(self._demands), blend]).min()[None]
+
+    def adopt(self, blend: Blend) -> NodeBelief:
+        density, before = self.density(blend), self.before
+        level = jax.lax.stop_gradient(density.log_normaliser)
+        return before._replace(
+            log_density=jnp.where(self._trial.observed, floored(density.log_density), before.log_density),
+            history=before.history.extended(self._trial, blend, level, self._demands.reference == "prior"),
+        )
+
+    def findings(self, after: NodeBelief) -> list[Finding]:
+        invalid = integral(jnp.where(self._invalid, self.density(BELIEF).mass, 0)) > 1e-6
+        impossible = is_ruled_out(self.log_evidence())
+        own = [(_NAN_DENSITY, invalid.any()[None]), (_IMPOSSIBLE, impossible.any()[None])]
+        return [*own, *self._found]

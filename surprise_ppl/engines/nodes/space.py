@@ -1,0 +1,144 @@
+"""A model's latent sites as one vector of coordinates, and its densities at many points at once."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from surprise_ppl.engines.model.densities import SEED, Density, Extent
+from surprise_ppl.engines.model.graph import Slot
+from surprise_ppl.engines.model.program import Program
+from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import Trial
+from surprise_ppl.engines.model.validity import VALUE
+from surprise_ppl.numerics.lanes import total
+
+
+def density_of(site: Site) -> Density:
+    assert site.density
+    return site.density
+
+
+def log_zero(like: Array) -> float:
+    """A finite stand-in for log 0, which can be multiplied by a power of 0."""
+    return -1e200 if like.dtype.itemsize == 8 else -1e32
+
+
+def is_ruled_out(log_density: Array) -> Array:
+    return log_density < log_zero(log_density) * 1e-10
+
+
+def floored(log_density: Array) -> Array:
+    """NaN and infinities count as zero density. They arise far out, where the model overflows."""
+    return jnp.where(
+        jnp.isfinite(log_density) & ~is_ruled_out(log_density), log_density, log_zero(log_density)
+    )
+
+
+@dataclass(frozen=True)
+class Space:
+    """A position has coordinates on its first axis: the continuous ones, then the discrete ones' indices."""
+
+    program: Program
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return sorted(self.program.latents, key=lambda site: density_of(site).extent == "discrete")
+
+    def _each_coordinate(self) -> Iterable[Density]:
+        for density in map(density_of, self.sites):
+            yield from [density] * math.prod(density.coordinate_shape)
+
+    @cached_property
+    def extents(self) -> list[Extent]:
+        """Of each continuous coordinate."""
+        return [d.extent for d in self._each_coordinate() if d.extent and d.extent != "discrete"]
+
+    @cached_property
+    def choices(self) -> list[int]:
+        """How many values each discrete coordinate takes."""
+        return [density.choices for density in self._each_coordinate() if density.choices]
+
+    def _latents(self, point: Array) -> dict[str, Array]:
+        latents, start = {}, 0
+        for site in self.sites:
+            shape = density_of(site).coordinate_shape
+            latents[site.name] = point[start : start + math.prod(shape)].reshape(shape)
+            start += math.prod(shape)
+        return latents
+
+    def _at[Result](
+        self, trial: Trial, position: Array, compute: Callable[[Callable[..., list[Any]]], Result]
+    ) -> Result:
+        """Results have the axes (*own, the trial's lanes, *nodes). `compute` is given a reader of slots."""
+
+        def in_lane(known: Mapping[Slot, Any]) -> Result:
+            def at_point(point: Array) -> Result:
+                return compute(lambda *slots: self.program.graph.evaluate(slots, known, self._latents(point)))
+
+            return jax.vmap(at_point, in_axes=1, out_axes=-1)(position.reshape(len(position), -1))
+
+        def arranged(values: Array) -> Array:
+            return values.swapaxes(-1, -2).reshape(*values.shape[:-2], values.shape[-1], *position.shape[1:])
+
+        return jax.tree.map(arranged, trial.model.in_each_lane(in_lane))
+
+    def value(self, trial: Trial, slot: Slot, position: Array) -> Array:
+        """(*own, *nodes), for a trial with one lane."""
+        values = self._at(trial, position, lambda read: jnp.asarray(read(slot)[0], float))
+        return values.squeeze(values.ndim - position.ndim)
+
+    def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
+        """(the trial's lanes, *nodes). It is NaN where a distribution's parameters are invalid."""
+        result = jnp.zeros((1, *position.shape[1:]))
+        for site in sites:
+            conditions = [v for v in site.validities if v.holds in self.program.forms]
+
+            def elements(
+                read: Callable[..., list[Any]], site: Site = site, conditions: Any = conditions
+            ) -> Array:
+                log_density, *met = read(density_of(site)["log_density"], *(v.holds for v in conditions))
+                for condition, holds in reversed(list(zip(conditions, met, strict=True))):
+                    log_density = jnp.where(
+                        holds, log_density, -jnp.inf if condition.part == VALUE else jnp.nan
+                    )
+                return log_density.ravel()
+
+            weight = trial.weight(site)
+            weight = weight.reshape(-1, weight.shape[-1], *[1] * (position.ndim - 1))
+            result += total(jnp.where(weight != 0, weight * self._at(trial, position, elements), 0))
+        return result
+
+    def log_likelihood(self, trial: Trial, position: Array) -> Array:
+        """(the trial's lanes, *nodes), and zero where nothing was observed."""
+        observed = trial.observed.reshape(-1, *[1] * (position.ndim - 1))
+        return jnp.where(observed, self._log_density(trial, self.program.observed, position), 0)
+
+    def log_prior(self, settings: Trial, position: Array) -> Array:
+        return self._log_density(settings, self.sites, position)[0]
+
+    def log_jacobian(self, settings: Trial, position: Array) -> Array:
+        """Of the map from coordinates to the sites as the model declares them."""
+        slots = [slot for site in self.sites if (slot := density_of(site).get("log_jacobian")) is not None]
+        return sum((self.value(settings, slot, position) for slot in slots), jnp.zeros(position.shape[1:]))
+
+    def draw_prior(self, settings: Trial, key: Array, count: int) -> Array:
+        """The continuous coordinates of draws from the prior, with each discrete site at its first value."""
+        continuous = [site for site in self.program.latents if density_of(site).extent != "discrete"]
+
+        def draw(known: Mapping[Slot, Any], seeds: Array) -> Array:
+            drawn: dict[str, Array] = {}
+            for site, seed in zip(continuous, seeds, strict=True):
+                (drawn[site.name],) = self.program.graph.evaluate(
+                    [density_of(site)["draw"]], known, {**drawn, SEED: seed}
+                )
+            return jnp.concatenate([value.ravel() for value in drawn.values()])
+
+        seeds = jax.random.bits(key, (count, len(continuous)), jnp.uint32)
+        draws = settings.model.in_each_lane(lambda known: jax.vmap(lambda own: draw(known, own))(seeds))
+        return draws[..., 0].T

@@ -1,0 +1,1 @@
+"""The particle engine: fresh importance draws at each trial, aimed at the exact tempered belief."""
