@@ -8,7 +8,7 @@ defaults:
   - experiment: null
 
 outputs: null    # a list of names; null gives those of sp.observe
-reference: null  # flat or prior; null gives flat, except for gaussian_unknown_variance
+reference: null  # flat or prior; null gives flat, except where a built-in observer needs prior
 units: nats      # or bits
 engine: auto
 seed: 0

@@ -59,7 +59,7 @@ def _gaussian(evidence: _Evidence) -> dict[str, Filled]:
 
     if evidence.categories is not None:
         raise InputError(
-            f"x holds the labels {listed(evidence.categories)}, but a Gaussian observer needs numbers. "
+            f"x holds the labels {listed(evidence.categories)}, but this observer needs numbers. "
             "Try observer=categorical or observer=transitions."
         )
     centre = float(np.median(evidence.observed))
@@ -127,6 +127,7 @@ def _rounded(value: float, scale: float | None = None) -> float:
 _ESTIMATES: list[tuple[Model, Callable[[_Evidence], dict[str, Filled]]]] = [
     (observers.gaussian, _gaussian),
     (observers.gaussian_unknown_variance, _gaussian),
+    (observers.student_t, _gaussian),
     (observers.categorical, _classes),
     (observers.transitions, _classes),
     (observers.poisson, _poisson),

@@ -58,11 +58,9 @@ def prepare(settings: Mapping[str, Any]) -> Study:
 
     filled = {}
     if (reference := settings["reference"]) is None:
-        reference = "prior" if model is observers.gaussian_unknown_variance else "flat"
+        reference = "prior" if model in (observers.gaussian_unknown_variance, observers.logistic) else "flat"
         if reference == "prior":
-            filled["reference"] = Filled(
-                reference, "under flat, an unknown variance has no scaled likelihood"
-            )
+            filled["reference"] = Filled(reference, "under flat, this observer has no scaled likelihood")
     request = Request.of(
         model, rule, params, settings["outputs"], settings["engine"], reference, settings["units"]
     )

@@ -27,7 +27,9 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
     means = {
         str(name): mean_by_sweep(output, swept)
         for name, output in result.data_vars.items()
-        if output.ndim == len(swept) + len(sequences) + 1 and not output.attrs["units"].startswith("as ")
+        if output.ndim == len(swept) + len(sequences) + 1
+        and not output.attrs["units"].startswith("as ")
+        and not str(name).endswith("_se")
     }
     if (errors := squared_error(result)) is not None:
         means["rmse"] = mean_by_sweep(errors, swept) ** 0.5

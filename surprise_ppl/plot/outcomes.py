@@ -13,7 +13,12 @@ from surprise_ppl.plot.style import COLOURS, GREY, add_legend, literal, spelt
 from surprise_ppl.plot.view import View
 
 # The site of each built-in observer that is the expected outcome.
-_EXPECTED_OUTCOME = {"gaussian": "mean", "gaussian_unknown_variance": "mean", "bernoulli": "p"}
+_EXPECTED_OUTCOME = {
+    "gaussian": "mean",
+    "gaussian_unknown_variance": "mean",
+    "student_t": "mean",
+    "bernoulli": "p",
+}
 
 
 def outcome_panel(view: View) -> tuple[Panel, list[str]]:

@@ -51,6 +51,7 @@ def _panels(view: View) -> list[Panel]:
     top, drawn = outcome_panel(view)
     sites = {str(name): summarised_site(result, str(name)) for name in result.data_vars}
     drawn += [f"{site}_sd" for site in sites.values() if site]
+    drawn += [f"{name}_se" for name in sites]  # Monte Carlo errors would double the panels
     names = sorted(set(sites) - set(drawn), key=lambda name: (_rank(result, name), list(sites).index(name)))
     return [top, *(panel for name in names for panel in output_panels(view, name))]
 

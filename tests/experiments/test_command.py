@@ -1,5 +1,6 @@
 """What the command computes and saves, against formulas worked out here."""
 
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose
 from scipy import signal, stats
 
 import surprise_ppl as sp
+from surprise_ppl.experiments.groups import CONF
 
 OBSERVER = """
 import numpyro, numpyro.distributions as dist
@@ -160,6 +162,13 @@ def test_a_multirun_gives_each_option_its_own_settings(command):
     results = [sp.load(f"s/{job}") for job in range(4)]
     assert [result.attrs["rule"] for result in results] == ["SMiLe(m=0.1)", "SMiLe(m=1)"] * 2
     assert ["true_mean" in result.coords for result in results] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("name", sp.observers.__all__)
+def test_each_built_in_observer_has_a_config_with_its_arguments(name):
+    config = saved(CONF / "observer", f"{name}.yaml")
+    assert config.pop("model") == f"surprise_ppl.observers:{name}"
+    assert set(config) == set(inspect.signature(getattr(sp.observers, name)).parameters) - {"x", "previous"}
 
 
 def test_help_loads_no_numerical_library(tmp_path):
