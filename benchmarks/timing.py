@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from surprise_ppl.drivers.tiles import cores
+from surprise_ppl.drivers.batching.devices import cores
 
 
 def timed(function):

@@ -11,25 +11,38 @@ if TYPE_CHECKING:
     from surprise_ppl.drivers.observe import observe
     from surprise_ppl.drivers.parameters import fixed
     from surprise_ppl.drivers.stream import Stream
+    from surprise_ppl.drivers.summarise import summarise
     from surprise_ppl.drivers.trajectory import trajectory
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.runs import load
+    from surprise_ppl.sampling.batch.surprise import surprise
+    from surprise_ppl.sampling.beliefs.check import check_engine
+    from surprise_ppl.sampling.beliefs.draws import belief_draws
+    from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
 _SUBPACKAGES = ("engines", "observers", "plot", "rules", "tasks")
 _HOMES = {
+    "DrawsWarning": "sampling.montecarlo.doubts",
     "InputError": "errors",
     "Stream": "drivers.stream",
+    "belief_draws": "sampling.beliefs.draws",
+    "check_engine": "sampling.beliefs.check",
     "fixed": "drivers.parameters",
     "load": "experiments.runs",
     "observe": "drivers.observe",
     "read_trials": "data",
+    "surprise": "sampling.batch.surprise",
+    "summarise": "drivers.summarise",
     "trajectory": "drivers.trajectory",
 }
 
 __all__ = [
+    "DrawsWarning",
     "InputError",
     "Stream",
+    "belief_draws",
+    "check_engine",
     "engines",
     "fixed",
     "load",
@@ -38,6 +51,8 @@ __all__ = [
     "plot",
     "read_trials",
     "rules",
+    "summarise",
+    "surprise",
     "tasks",
     "trajectory",
 ]

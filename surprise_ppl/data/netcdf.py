@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,20 +24,44 @@ _EMPTY_NAME = "%"
 
 def write_netcdf(dataset: xr.Dataset, path: str | PathLike[str]) -> None:
     """Writes the Dataset so that `read_netcdf` gives it back. Any netCDF-4 reader can open the file."""
+    with replacing(path) as temporary:
+        _write(dataset, temporary)
+
+
+@contextmanager
+def filling_netcdf(dataset: xr.Dataset, path: str | PathLike[str]) -> Iterator[dict[str, Any]]:
+    """Like `write_netcdf`, but the caller writes the values of the data variables, which are floats."""
+    import h5netcdf
+
+    with replacing(path) as temporary:
+        _write(dataset.drop_vars(dataset.data_vars), temporary)
+        with h5netcdf.File(temporary, "a") as file:
+            for dim, size in dataset.sizes.items():
+                if _escape(dim) not in file.dimensions:
+                    file.dimensions[_escape(dim)] = size
+            variables = {}
+            for name, array in dataset.data_vars.items():
+                variables[str(name)] = file.create_variable(
+                    _escape(name), tuple(map(_escape, array.dims)), float
+                )
+                variables[str(name)].attrs.update(_stored_attrs(array.attrs))
+            yield variables
+
+
+def _write(dataset: xr.Dataset, path: Path) -> None:
     stored = {_escape(name): _stored(variable) for name, variable in dataset.variables.items()}
     coords = {_escape(name): stored.pop(_escape(name)) for name in dataset.coords}
     attrs = _stored_attrs({**dataset.attrs, "format_version": FORMAT_VERSION})
-    with replacing(path) as temporary:
-        xr.Dataset(stored, coords, attrs).to_netcdf(temporary, engine="h5netcdf")
+    xr.Dataset(stored, coords, attrs).to_netcdf(path, engine="h5netcdf")
 
 
-def read_netcdf(path: str | PathLike[str]) -> xr.Dataset:
-    """The Dataset that `write_netcdf` wrote, loaded into memory."""
+def read_netcdf(path: str | PathLike[str], lazy: bool = False) -> xr.Dataset:
+    """The Dataset that `write_netcdf` wrote. If `lazy`, numbers are read only when they are used."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
     try:
-        stored = xr.load_dataset(file, engine="h5netcdf")
+        stored = (xr.open_dataset if lazy else xr.load_dataset)(file, engine="h5netcdf")
     except (OSError, ValueError) as error:
         raise InputError(f"{file} is not a readable netCDF-4 file: {error}") from error
     attrs = dict(stored.attrs)
@@ -47,7 +72,9 @@ def read_netcdf(path: str | PathLike[str]) -> xr.Dataset:
         )
     variables = {_unescape(name): _restored(name, variable) for name, variable in stored.variables.items()}
     coords = {_unescape(name): variables.pop(_unescape(name)) for name in stored.coords}
-    return xr.Dataset(variables, coords, _restored_attrs(attrs))
+    dataset = xr.Dataset(variables, coords, _restored_attrs(attrs))
+    dataset.set_close(stored.close if lazy else None)
+    return dataset
 
 
 def _escape(name: Hashable) -> str:
@@ -69,11 +96,14 @@ def _stored(variable: xr.Variable) -> xr.Variable:
 
 
 def _restored(name: Hashable, variable: xr.Variable) -> xr.Variable:
-    values = variable.values
-    if values.dtype.kind in "OUT" and variable.dims != (name,):
-        values = values.astype(object)
+    restored = variable.to_base_variable()
+    if variable.dtype.kind in "OUT" and variable.dims != (name,):
+        values = variable.values.astype(object)
         values[values == ""] = np.nan
-    return xr.Variable(tuple(map(_unescape, variable.dims)), values, _restored_attrs(variable.attrs))
+        restored = xr.Variable(variable.dims, values)
+    restored.dims, restored.attrs = tuple(map(_unescape, variable.dims)), _restored_attrs(variable.attrs)
+    restored.encoding = {}
+    return restored
 
 
 def _stored_attrs(attrs: Mapping[Hashable, Any]) -> dict[Hashable, Any]:

@@ -11,6 +11,7 @@ from surprise_ppl.data.names import TRIAL, free_name
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.drivers.sequences import Sequences
+from surprise_ppl.drivers.totals import COUNTED, MSE
 from surprise_ppl.engines.model.reading import model_name
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import PREVIOUS
@@ -29,11 +30,7 @@ def labelled(
 ) -> xr.Dataset:
     """The outputs as data variables, and the data's columns as coordinates."""
     dataset = sequences.dataset
-    coordinates: dict[Any, Any] = {
-        dim: labels
-        for dim, (_, labels) in request.parameters.dimensions().items()
-        if labels is not None and dim not in sequences.sizes
-    }
+    coordinates = _swept_coordinates(request, sequences)
     variables = {}
     for name, measure in plan.reported.items():
         axes = _event_axes(plan, sequences, measure, arrays[name].shape[len(dims) :], dims)
@@ -50,6 +47,44 @@ def labelled(
     coordinates |= {renamed.get(name, name): variable for name, variable in dataset.variables.items()}
     columns = {argument: renamed.get(name, name) for argument, name in sequences.columns.items()}
     return xr.Dataset(variables, coordinates, _attributes(request, plan, sequences, columns))
+
+
+def labelled_summary(
+    request: Request,
+    plan: Plan,
+    sequences: Sequences,
+    dims: tuple[str, ...],
+    arrays: Mapping[str, np.ndarray],
+    truth: Mapping[str, str],
+) -> xr.Dataset:
+    """Means over trials, with those of the data's coordinates that don't run over trials."""
+    described = {name: _variable_attributes(request, measure) for name, measure in plan.measures.items()}
+    described = {
+        name: own | {"formula": f"mean over trials of {own['formula']}"} for name, own in described.items()
+    }
+    described[COUNTED] = {"units": "1", "formula": "the number of observed trials"}
+    described["log_score"] = {"units": request.units, "formula": "mean over trials of log P(x; belief)"}
+    for name, column in truth.items():
+        described[MSE] = {
+            "units": f"squared, {described[name]['units']}",
+            "formula": f"mean over trials of |{name} - {column}|^2",
+        }
+    variables = {name: xr.Variable(dims, values, described[name]) for name, values in arrays.items()}
+    kept = {
+        n: c.variable
+        for n, c in sequences.dataset.coords.items()
+        if set(c.dims) <= set(dims) and n not in variables
+    }
+    attributes = _attributes(request, plan, sequences, sequences.columns)
+    return xr.Dataset(variables, _swept_coordinates(request, sequences) | kept, attributes)
+
+
+def _swept_coordinates(request: Request, sequences: Sequences) -> dict[Any, Any]:
+    return {
+        dim: labels
+        for dim, (_, labels) in request.parameters.dimensions().items()
+        if labels is not None and dim not in sequences.sizes
+    }
 
 
 def _event_axes(

@@ -10,7 +10,7 @@ import numpy as np
 
 from surprise_ppl.drivers.parameters import Parameters, Varying
 from surprise_ppl.drivers.plan import Plan
-from surprise_ppl.drivers.scan import Setup
+from surprise_ppl.drivers.scan import PADDING_FLAG, Setup
 from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.rules import Rule
 
@@ -37,7 +37,6 @@ class Lanes:
     settings: Mapping[str, Rows]  # every argument, as it is at the start of a sequence
     trials: Mapping[str, Rows]
     seed: int = 0
-    vacant: np.ndarray | None = None  # lanes that are all padding, whose settings don't matter
 
     @classmethod
     def of(
@@ -59,6 +58,7 @@ class Lanes:
                 _first_known(values) if name in plan.program.prior_arguments else values[:, 0], of_lane
             )
             for name, (values, of_lane) in trials.items()
+            if name in plan.program.arguments
         }
         settings |= {
             name: Rows(*varying.rows(sizes))
@@ -71,6 +71,11 @@ class Lanes:
     @property
     def length(self) -> int:
         return next(iter(self.trials.values())).values.shape[1]
+
+    def vacant(self, lanes: np.ndarray) -> np.ndarray:
+        """Which of these lanes are all padding, so that their settings don't matter."""
+        padding = self.trials.get(PADDING_FLAG)
+        return padding.values[padding.of_lane[lanes]].all(axis=1) if padding else np.zeros(len(lanes), bool)
 
     def setup(self, lanes: Any = slice(None)) -> Setup:
         rule = self.rule.unchecked(

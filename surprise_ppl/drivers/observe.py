@@ -1,25 +1,28 @@
 """`observe`: an observer and its trials in, a labelled Dataset out."""
 
-import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
+from surprise_ppl.data import read_netcdf
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.drivers.faults import fault_error
-from surprise_ppl.drivers.labelling import labelled, place_of
-from surprise_ppl.drivers.lanes import Lanes
-from surprise_ppl.drivers.pieces import run_in_pieces
-from surprise_ppl.drivers.plan import Plan, Request, Units
+from surprise_ppl.drivers.batching.batch import Batch, Progress
+from surprise_ppl.drivers.batching.devices import Device
+from surprise_ppl.drivers.batching.sinks import Arrays
+from surprise_ppl.drivers.batching.store import Store
+from surprise_ppl.drivers.labelling import labelled
+from surprise_ppl.drivers.outputs import ERROR_SUFFIX
+from surprise_ppl.drivers.plan import Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
-from surprise_ppl.drivers.tiles import FaultFound, Progress, Tiles
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
+from surprise_ppl.errors import InputError
 from surprise_ppl.rules import Bayes, Rule
 
 
@@ -34,6 +37,8 @@ def observe(
     reference: Reference = "flat",
     units: Units = "nats",
     seed: int = 0,
+    device: Device = "auto",
+    store: str | PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """How surprising each trial is to an observer, and what the observer learns from it.
@@ -54,6 +59,8 @@ def observe(
         reference: What multiplies the likelihood to make the scaled likelihood.
         units: Of surprise and entropy. They never change what is learnt.
         seed: For engines that draw samples.
+        device: The kind of device. The work is shared among all local devices of that kind.
+        store: A new netCDF file to stream the outputs to, for results too large for memory.
         progress: Called with the number of trial updates done so far, and the number in all.
 
     Returns:
@@ -62,67 +69,33 @@ def observe(
     """
     with jax.enable_x64(True):
         request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
-        sequences, plan, constants = read_sequences(request, data)
-        parameters = request.parameters.aligned(sequences.coordinates(), taken={*plan.reported, TRIAL})
-        request = replace(request, parameters=parameters)
-        swept = {
-            dim: size for dim, (size, _) in parameters.dimensions().items() if dim not in sequences.sizes
-        }
-        sizes = {**swept, **sequences.sizes}
-        lanes = Lanes.of(plan, constants, rule, parameters, sequences.trials, sizes, request.seed)
-        shape = (*sizes.values(), sequences.length)
-        padding = None if sequences.padding is None else np.broadcast_to(sequences.padding, shape)
-        if padding is not None:
-            lanes = replace(lanes, vacant=padding.all(axis=-1).ravel())
-        try:
-            plan, flat = _run_with_enough(plan, lanes, progress)
-        except FaultFound as found:
-            lane, trial, fault = found.occurrence
-            position = dict(zip(sizes, np.unravel_index(lane, shape[:-1]), strict=True)) if sizes else {}
-            place = place_of(request, sequences, position, trial)
-            raise fault_error(fault, place, lanes.values_at(lane, trial)) from None
+        batch = Batch.of(request, read_sequences(request, data), device, progress)
+        if store is not None:
+            return _stored(batch, Path(store).expanduser())
+        flat = batch.collect(Arrays)
 
-    arrays = {name: flat[name].reshape(shape + flat[name].shape[2:]) for name in plan.reported}
-    if outputs is None and not rule.needs_scaled_likelihood:  # a default is given only where it is defined
-        undefined = (
-            np.isnan(flat.get("confidence_corrected", 0)).all() and not np.isnan(flat["shannon"]).all()
+    result = _labelled(
+        batch, {name: values.reshape(batch.shape + values.shape[2:]) for name, values in flat.items()}
+    )
+    optional = outputs is None and not rule.needs_scaled_likelihood and "confidence_corrected" in flat
+    if optional and np.isnan(flat["confidence_corrected"]).all() and not np.isnan(flat["shannon"]).all():
+        return result.drop_vars(
+            ["confidence_corrected", f"confidence_corrected{ERROR_SUFFIX}"], errors="ignore"
         )
-        plan = (
-            replace(plan, outputs=tuple(o for o in plan.outputs if o != "confidence_corrected"))
-            if undefined
-            else plan
-        )
-    if padding is not None:
-        for values in arrays.values():
-            values[padding] = np.nan
-    return labelled(request, plan, sequences, (*sizes, TRIAL), arrays)
+    return result
 
 
-def _run_with_enough(
-    plan: Plan, lanes: Lanes, progress: Progress | None
-) -> tuple[Plan, dict[str, np.ndarray]]:
-    """Start again on a stronger engine whenever the one in use says that it has too little."""
-    while True:
-        try:
-            return plan, _run(plan, lanes, progress)
-        except FaultFound as found:
-            if not (found.occurrence.fault.retry and (engine := plan.engine.stronger())):
-                raise
-            plan = replace(plan, engine=engine)
+def _labelled(batch: Batch, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
+    return labelled(batch.request, batch.plan, batch.sequences, (*batch.sizes, TRIAL), arrays)
 
 
-def _run(plan: Plan, lanes: Lanes, progress: Progress | None) -> dict[str, np.ndarray]:
-    lock, done = threading.Lock(), 0
+def _stored(batch: Batch, path: Path) -> xr.Dataset:
+    if path.exists():
+        raise InputError(f"{path} exists already, and is left as it is. Give `store` a new name.")
 
-    def report(updates: int) -> None:
-        nonlocal done
-        with lock:
-            done += updates
-            if progress:
-                progress(done, lanes.count * lanes.length)
+    def attempt() -> None:
+        with Store(path, batch.shape, lambda arrays: _labelled(batch, arrays)) as sink:
+            batch.run_into(sink)
 
-    if (outputs := run_in_pieces(plan, lanes, report)) is not None:
-        return outputs
-    tiles = Tiles(plan, lanes, report)
-    tiles.run()
-    return tiles.outputs
+    batch.with_enough_resources(attempt)
+    return read_netcdf(path, lazy=True)

@@ -31,6 +31,8 @@ class Plan:
     demands: Demands
     units_per_nat: float
     previous_of: str | None  # the argument whose preceding value feeds `previous`
+    truths: tuple[str, ...] | None = None  # if set, only summaries are kept, and these outputs are scored
+    averaged: tuple[str, ...] = ()
 
     @cached_property
     def measures(self) -> dict[str, Measure]:
@@ -147,6 +149,12 @@ class Request:
         outputs = choose_outputs(self.outputs, program, engine, self.rule, self.reference)
         demands = self._demands(program, outputs, (*data, *[PREVIOUS] * bool(previous_of)), can_raise)
         return Plan(program, engine, outputs, demands, _UNITS_PER_NAT[self.units], previous_of), constants
+
+    def with_outputs(self, plan: Plan, names: Iterable[str]) -> Plan:
+        """The plan, computing these outputs in place of its own."""
+        outputs = choose_outputs(list(names), plan.program, plan.engine, self.rule, self.reference)
+        demands = self._demands(plan.program, outputs, plan.demands.data, can_raise=True)
+        return replace(plan, outputs=outputs, demands=demands._replace(capacity=plan.demands.capacity))
 
     def _demands(
         self, program: Program, outputs: tuple[str, ...], data: tuple[str, ...], can_raise: bool

@@ -14,13 +14,14 @@ from surprise_ppl.drivers.lanes import Lanes
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.drivers.sequences import require_meaningful_labels
-from surprise_ppl.drivers.tiles import begin
 from surprise_ppl.engines.interface import Belief
 from surprise_ppl.engines.model.reading import Offer
 from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
 
 _FIRST_ROOM = 4000  # trials; an engine that remembers them compiles again when it needs more
+
+_begin = jax.jit(scan.begin, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
@@ -57,7 +58,7 @@ class RunningBelief:
             self._plan, constants, request.rule, parameters, trials, self._sizes, request.seed
         )
         self._setup = jax.device_put(self._lanes.setup())
-        self._prior, faults = begin(self._plan, self._setup)
+        self._prior, faults = _begin(self._plan, self._setup)
         if found := first_fault(faults):
             raise fault_error(found.fault, [], self._lanes.values_at(found.lane, None))
         self._belief = self._prior
@@ -82,7 +83,7 @@ class RunningBelief:
 
     def _make_room(self, trials: int) -> None:
         self._plan = self._plan.for_length(trials)
-        self._prior, _ = begin(self._plan, self._setup)
+        self._prior, _ = _begin(self._plan, self._setup)
         self._belief = jax.tree.map(
             lambda held, room: np.pad(
                 held, [(0, new - old) for old, new in zip(held.shape, room.shape, strict=True)]

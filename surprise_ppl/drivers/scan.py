@@ -11,11 +11,14 @@ from jax import Array
 
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
 from surprise_ppl.drivers.plan import Plan
+from surprise_ppl.drivers.totals import contributions
 from surprise_ppl.engines.interface import Belief, Beliefs
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.measures import Update
 from surprise_ppl.numerics.lanes import anywhere
 from surprise_ppl.rules import Rule
+
+PADDING_FLAG = "<padding>"  # an entry of the data that feeds no argument
 
 _IMPROPER = Fault(
     "The likelihood has no finite integral over the latent sites, so under the flat reference there is no "
@@ -97,13 +100,22 @@ def _advance(plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Arra
     beliefs, _ = _beliefs(plan, setup)
 
     def step(belief: Belief, data: Mapping[str, Array]) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
-        trial = Trial(plan.program, setup.constants, {**setup.arguments, **data})
+        trial = Trial(
+            plan.program,
+            setup.constants,
+            {name: data.get(name, held) for name, held in setup.arguments.items()},
+        )
         before = setup.rule.prepare(beliefs, belief)
         encounter = beliefs.meet(before, trial, setup.rule)
         blend, gamma = setup.rule.learn(encounter)
         update = Update(beliefs, encounter, blend, gamma, encounter.adopt(blend))
         findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, update)]
-        return update.after, (_outputs(plan, trial, update), Faults.of(findings))
+        outputs = _outputs(plan, trial, update)
+        if plan.truths is not None:
+            outputs = contributions(outputs, plan.averaged, plan.truths, data, trial.observed)
+        elif PADDING_FLAG in data:
+            outputs = {name: jnp.where(data[PADDING_FLAG] == 0, v, jnp.nan) for name, v in outputs.items()}
+        return update.after, (outputs, Faults.of(findings))
 
     return jax.lax.scan(step, belief, dict(trials))
 
