@@ -1,0 +1,1 @@
+"""`surprise`: the measures for one batch of data."""

@@ -1,0 +1,120 @@
+"""Finding a density's peaks by Newton's method, which is indifferent to the scale of the data."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surprise_ppl.errors import InputError
+from surprise_ppl.sampling.montecarlo.density import Density
+from surprise_ppl.sampling.montecarlo.gaussians import Gaussian
+
+MOST_COORDINATES = 200  # beyond this, Hessians cost more than they save
+_LEAST_CURVATURE = 1e-12  # of a Hessian scaled to a unit diagonal
+_SETTLED = 1e-4  # the squared distance left to the peak, in its own widths
+_ROUNDING = 1e-13  # of a log density
+_BACKTRACKS = 30
+_STARTS = 12
+_MOST_PEAKS = 4
+_NEGLIGIBLE = 10.0  # nats of mass below the greatest peak
+
+
+class Summits(NamedTuple):
+    points: np.ndarray
+    logs: np.ndarray
+    laplace: Gaussian  # over the coordinates that were free
+    settled: np.ndarray
+
+
+def climb(density: Density, starts: np.ndarray, free: np.ndarray | None = None, steps: int = 100) -> Summits:
+    """Ascend from each start. `free` lists the coordinates that may move, for all starts or for each."""
+    points, logs = starts.copy(), density.log(starts)
+    free = np.arange(points.shape[1]) if free is None else free
+    free = np.broadcast_to(free, (len(points), free.shape[-1]))
+    factors = np.tile(np.eye(free.shape[1]), (len(points), 1, 1))
+    settled = np.zeros(len(points), bool)
+    active = np.flatnonzero(np.isfinite(logs) & bool(free.size))
+    for _ in range(steps):
+        if not len(active):
+            break
+        gradients, hessians = density.derivatives(points[active])
+        rows, own = np.arange(len(active))[:, None], free[active]
+        factors[active] = _widths(hessians[rows[..., None], own[:, :, None], own[:, None]])
+        with np.errstate(all="ignore"):
+            whitened = gradients[rows, own][:, None] @ factors[active]
+            settled[active] = np.square(whitened).sum(axis=(1, 2)) < _SETTLED + _ROUNDING * np.abs(
+                logs[active]
+            )
+            moves = np.zeros_like(gradients)
+            moves[rows, own] = (whitened @ factors[active].mT)[:, 0]
+        going = ~settled[active] & np.isfinite(moves).all(axis=1)
+        active = _advance(density, points, logs, active[going], moves[going])
+    return Summits(points, logs, Gaussian(np.take_along_axis(points, free, axis=1), factors), settled)
+
+
+def _widths(hessians: np.ndarray) -> np.ndarray:
+    """A square root of |H|⁻¹. The absolute value turns Newton's step uphill in a convex tail."""
+    hessians = np.where(np.isfinite(hessians), hessians, 0)
+    scales = np.sqrt(np.abs(np.diagonal(hessians, axis1=1, axis2=2)))
+    scales = np.where(scales > 1e-100, scales, 1)[..., None]
+    with np.errstate(over="ignore"):
+        values, vectors = np.linalg.eigh(np.clip(hessians / scales / scales.mT, -1e12, 1e12))
+    floor = _LEAST_CURVATURE * np.maximum(np.abs(values).max(axis=1, keepdims=True), 1)
+    return (vectors / np.sqrt(np.maximum(np.abs(values), floor))[:, None]) @ vectors.mT / scales
+
+
+def _advance(
+    density: Density, points: np.ndarray, logs: np.ndarray, rows: np.ndarray, moves: np.ndarray
+) -> np.ndarray:
+    """Shorten each move until it gains, and make it in place. Returns the rows that moved."""
+    waiting = np.ones(len(rows), bool)
+    for backtrack in range(_BACKTRACKS):
+        if not waiting.any():
+            break
+        trying = rows[waiting]
+        tried = points[trying] + moves[waiting] / 2 ** (backtrack * (1 + backtrack / 20))
+        reached = density.log(tried)
+        gains = (reached > logs[trying]) & np.isfinite(reached)
+        points[trying[gains]], logs[trying[gains]] = tried[gains], reached[gains]
+        waiting[waiting] = ~gains
+    return rows[~waiting]
+
+
+def find_peaks(density: Density, scattered: np.ndarray, rng: np.random.Generator) -> list[Gaussian]:
+    """An approximation at each peak that holds much mass, the greatest first."""
+    logs = density.log(scattered)
+    usable = np.flatnonzero(np.isfinite(logs))
+    if not len(usable):
+        raise InputError(
+            f"The density is zero or NaN at each of {len(scattered)} points drawn from the prior, so there "
+            "is nowhere to start sampling. Check that the prior allows the data."
+        )
+    best = usable[np.argsort(-logs[usable])]
+    low, high = np.quantile(scattered[usable], [0.16, 0.84], axis=0)
+    widths = np.diag(np.where(high > low, (high - low) / 2, 1))
+    rough = Gaussian(scattered[best[0]], widths)
+    if len(widths) > MOST_COORDINATES:
+        return [rough]
+
+    summits = climb(density, scattered[np.union1d(best[: _STARTS // 3], usable[: 2 * _STARTS // 3])])
+    fits = [Gaussian(*fit) for fit in zip(summits.laplace.mean, summits.laplace.factor, strict=True)]
+    # A funnel has no peak and a kink has no curvature, so the prior's widths compete with Laplace's.
+    fits += [rough, Gaussian(summits.points[summits.logs.argmax()], widths)]
+    masses = np.array([_log_mass(density, fit, rng) for fit in fits])
+    first, *others = np.argsort(-masses)
+    peaks = [fits[first]]
+    for index in others:
+        is_peak = index < len(summits.settled) and summits.settled[index]
+        if is_peak and masses[index] > masses[first] - _NEGLIGIBLE and _is_apart(fits[index], peaks):
+            peaks.append(fits[index])
+    return peaks[:_MOST_PEAKS]
+
+
+def _log_mass(density: Density, fit: Gaussian, rng: np.random.Generator) -> float:
+    with np.errstate(all="ignore"):
+        points = fit.draw(33, rng)
+        mass = np.median(density.log(points) - fit.log(points))
+    return float(mass) if np.isfinite(mass) else -np.inf
+
+
+def _is_apart(fit: Gaussian, peaks: list[Gaussian]) -> bool:
+    return all(np.linalg.norm(peak.whitened(fit.mean[None])) > 2 for peak in peaks)
