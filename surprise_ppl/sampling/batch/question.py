@@ -34,7 +34,7 @@ def tail_doubts(estimate: Estimate, source: str) -> list[str]:
     if index > _INFINITE_TAIL:
         raise UnavailableError(
             f"{finding}, so the divergence is infinite, or too large for draws to estimate. "
-            "Use a prior with lighter tails."
+            "Use a prior with lighter tails, which keeps any noise scale away from 0."
         )
     return [f"{finding}, so a divergence and its standard error may be too small."] * (
         index > _UNRELIABLE_TAIL

@@ -83,9 +83,11 @@ def sample(density: Density, scattered: np.ndarray, effort: Effort, rng: np.rand
 
 def _start(density: Density, peak: Gaussian, rng: np.random.Generator) -> np.ndarray:
     """A typical point near the peak. Chains must start apart for R-hat to mean anything."""
-    points = np.vstack([peak.mean, peak.draw(8, rng)])
-    logs = density.log(points)
-    return points[np.flatnonzero(logs >= logs[0] - 10 - len(peak.mean))[-1]]
+    points = peak.draw(32, rng)
+    weights = density.log(points) - peak.log(points)
+    if not np.isfinite(weights).any():
+        return peak.mean
+    return points[(weights + rng.gumbel(size=len(points))).argmax()]
 
 
 def _jumps(peaks: list[Gaussian]) -> _Jumps | None:

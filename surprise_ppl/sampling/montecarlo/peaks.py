@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 from surprise_ppl.errors import InputError
 from surprise_ppl.sampling.montecarlo.density import Density
@@ -14,6 +15,7 @@ _SETTLED = 1e-4  # the squared distance left to the peak, in its own widths
 _ROUNDING = 1e-13  # of a log density
 _BACKTRACKS = 30
 _STARTS = 12
+_PROBES = 64
 _MOST_PEAKS = 4
 _NEGLIGIBLE = 10.0  # nats of mass below the greatest peak
 
@@ -88,31 +90,33 @@ def find_peaks(density: Density, scattered: np.ndarray, rng: np.random.Generator
             f"The density is zero or NaN at each of {len(scattered)} points drawn from the prior, so there "
             "is nowhere to start sampling. Check that the prior allows the data."
         )
-    best = usable[np.argsort(-logs[usable])]
-    low, high = np.quantile(scattered[usable], [0.16, 0.84], axis=0)
-    widths = np.diag(np.where(high > low, (high - low) / 2, 1))
-    rough = Gaussian(scattered[best[0]], widths)
-    if len(widths) > MOST_COORDINATES:
-        return [rough]
+    low, middle, high = np.quantile(scattered[usable], [0.16, 0.5, 0.84], axis=0)
+    broad = Gaussian(middle, np.diag(np.where(high > low, (high - low) / 2, 1)))
+    if len(middle) > MOST_COORDINATES:
+        return [broad]
 
+    best = usable[np.argsort(-logs[usable])]
     summits = climb(density, scattered[np.union1d(best[: _STARTS // 3], usable[: 2 * _STARTS // 3])])
-    fits = [Gaussian(*fit) for fit in zip(summits.laplace.mean, summits.laplace.factor, strict=True)]
-    # A funnel has no peak and a kink has no curvature, so the prior's widths compete with Laplace's.
-    fits += [rough, Gaussian(summits.points[summits.logs.argmax()], widths)]
+    means, factors, _ = summits.laplace
+    fits = [Gaussian(means[index], factors[index]) for index in np.flatnonzero(summits.settled)]
     masses = np.array([_log_mass(density, fit, rng) for fit in fits])
-    first, *others = np.argsort(-masses)
-    peaks = [fits[first]]
-    for index in others:
-        is_peak = index < len(summits.settled) and summits.settled[index]
-        if is_peak and masses[index] > masses[first] - _NEGLIGIBLE and _is_apart(fits[index], peaks):
+    # A funnel has no peak and a kink has no curvature. There the prior's widths must serve.
+    rough = [broad, broad._replace(mean=summits.points[summits.logs.argmax()])]
+    rough_masses = np.array([_log_mass(density, fit, rng) for fit in rough])
+    if rough_masses.max() >= masses.max(initial=-np.inf) + _NEGLIGIBLE / 2:
+        return [rough[rough_masses.argmax()]]
+    peaks: list[Gaussian] = []
+    for index in np.argsort(-masses):
+        if masses[index] > masses.max() - _NEGLIGIBLE and _is_apart(fits[index], peaks):
             peaks.append(fits[index])
     return peaks[:_MOST_PEAKS]
 
 
 def _log_mass(density: Density, fit: Gaussian, rng: np.random.Generator) -> float:
+    """By importance sampling, so a poor fit gives too little."""
     with np.errstate(all="ignore"):
-        points = fit.draw(33, rng)
-        mass = np.median(density.log(points) - fit.log(points))
+        points = fit.draw(_PROBES, rng)
+        mass = logsumexp(density.log(points) - fit.log(points)) - np.log(_PROBES)
     return float(mass) if np.isfinite(mass) else -np.inf
 
 
