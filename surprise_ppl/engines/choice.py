@@ -16,6 +16,7 @@ from surprise_ppl.errors import InputError, suggest
 type EngineChoice = str | Grid | Particles
 type Traced = tuple[Program, list[Any]]
 
+_GRID_IS_CHEAP = 2  # continuous dimensions
 _NAMED: dict[str, EngineChoice] = {
     "auto": "auto",
     "conjugate": "conjugate",
@@ -75,7 +76,8 @@ def _numerical(program: Program, choice: EngineChoice, reason: str) -> Engine:
         raise InputError(f"The particle engine can't run this model: {no_particles}.{also}")
     if isinstance(choice, Particles):
         return ParticleEngine(space, reason, None, choice)
-    particles = ParticleEngine(
-        space, f"{reason}, and {no_grid or 'the grid could not resolve it'}", None, Particles()
-    )
+    if not no_grid and len(space.extents) > _GRID_IS_CHEAP and not no_particles:
+        no_grid = f"a grid in {len(space.extents)} dimensions would be slower"
+    why = no_grid or "the grid could not resolve it"
+    particles = ParticleEngine(space, f"{reason}, and {why}", None, Particles())
     return particles if no_grid else GridEngine(space, reason, None if no_particles else particles, grid)

@@ -52,7 +52,7 @@ def test_resuming_needs_the_same_model_and_a_whole_file(tmp_path):
     with pytest.raises(ValueError, match="another model or prior"):
         sp.Stream.load(path, lambda x=None: bernoulli(x, concentration1=5.0))
     path.write_text(path.read_text()[:40])
-    with pytest.raises(ValueError, match="stream.json can't be read"):
+    with pytest.raises(ValueError, match=r"stream\.json can't be read"):
         sp.Stream.load(path, bernoulli)
 
 

@@ -144,7 +144,7 @@ def on_grid(model, nodes, data):
 
         def densities(node, arguments=arguments):
             joint = log_density(model, (), arguments, node)[0]
-            prior = handlers.block(model, hide=[name for name in ("x", "wait")])
+            prior = handlers.block(model, hide=["x", "wait"])
             prior = log_density(handlers.seed(prior, 0), (), arguments, node)[0]
             return prior, joint - prior
 
@@ -223,7 +223,7 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_are_not_conjugate(name):
-    with pytest.raises(ValueError, match="not conjugate.*site '[tx]'"):
+    with pytest.raises(ValueError, match=r"not conjugate.*site '[tx]'"):
         sp.observe(near_miss(*NEAR_MISSES[name]), [1, 0], engine="conjugate")
 
 

@@ -54,6 +54,7 @@ def assess(
     """`values` are the elements of the latent sites, on the nodes."""
     mesh: Mesh = encounter.before.layout
     dimensions = len(mesh.low)
+    has_tails = set(encounter.space.extents) != {"bounded"}
     integrands = _Integrands(encounter.nodes)
     used = densities_used(demands)
     if dimensions == 1:  # a second peak can only grow where the likelihood's own peak lies
@@ -73,6 +74,8 @@ def assess(
         divergent |= add_divergence(BELIEF, SCALED_LIKELIHOOD, ~improper)
     if demands.bound:
         divergent |= add_divergence(SCALED_LIKELIHOOD, BELIEF, ~improper)
+    if not has_tails:  # on a bounded support they are finite, so the nodes fell short
+        out_of_reach, divergent = out_of_reach | divergent, jnp.zeros(1, bool)
     if demands.prediction:
         means = encounter.means.reshape(-1, *encounter.nodes.rim.shape)
         integrands.add(times(encounter.density(BELIEF).mass, total(means)), relative=True)
@@ -103,5 +106,5 @@ def _errors(integrands: list[Array], dimensions: int, order: int, tolerance: flo
         top = jnp.abs(jnp.tensordot(lobatto(order).roughness, lines, 1)).reshape(2, count, -1, boxes)
         rough = total((top[0] + top[1]).swapaxes(0, 1))
         # Quadrature has twice the order of interpolation. In one dimension we can afford not to count on it.
-        errors.append(rough if dimensions == 1 else rough * jnp.minimum(10 * rough / (mass + 1e-30), 1))
+        errors.append(rough if dimensions == 1 else rough * jnp.minimum(2 * rough / (mass + 1e-30), 1))
     return jnp.stack(errors).max(axis=1), mass.max(axis=0) > 10 * tolerance

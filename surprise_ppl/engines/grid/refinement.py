@@ -24,9 +24,9 @@ _NODES_AT_ONCE = 128
 _SLIVER = 2.0**-14
 
 _UNRESOLVED = Fault(
-    "The grid can't resolve the belief or the scaled likelihood with the boxes that it has. Give it more with "
-    'engine=sp.engines.Grid(boxes=...), or use engine="particles". If the likelihood is flat along some '
-    'direction, use reference="prior"',
+    "The grid can't resolve the belief or the scaled likelihood with the boxes that it has. Give it more "
+    'with engine=sp.engines.Grid(boxes=...), or use engine="particles". If the likelihood is flat along '
+    'some direction, use reference="prior"',
     retry=True,
 )
 _OUT_OF_REACH = Fault(

@@ -130,8 +130,7 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
         given = jnp.asarray(getattr(fn, part), float)
         event_shape = given.shape[given.ndim - event_dim(constraint) :]
         parameters.append((part, keep(jnp.broadcast_to(given, batch_shape + event_shape))))
-        if not constraints.is_dependent(constraint):
-            validities.append(validity(part, constraint, given, batch_shape, keep))
+        validities.append(validity(part, constraint, given, batch_shape, keep))
     if message["is_observed"] and type(fn) is not dist.Unit:
         validities += value_validities(fn, value.astype(float), batch_shape, keep)
     return Site(

@@ -85,6 +85,8 @@ def validity(
     batch_shape: tuple[int, ...],
     keep: Keep,
 ) -> Validity:
+    if constraints.is_dependent(constraint):  # NumPyro states no condition, as for a Uniform's bounds
+        return Validity(part, "a number", keep(jnp.broadcast_to(~jnp.isnan(value), batch_shape)))
     elements = jnp.isfinite(value) | (part in ("low", "high", "logits"))
     if constraint.is_discrete:
         elements &= value == jnp.floor(value)

@@ -58,7 +58,7 @@ def times(mass: Array, values: Array) -> Array:
 
 
 def rim_tolerance(like: Array) -> float:
-    return 3e-7 if like.dtype.itemsize == 8 else 1e-3
+    return 4e-7 if like.dtype.itemsize == 8 else 1e-3
 
 
 def rim_share(nodes: Nodes, integrand: Array) -> Array:

@@ -16,7 +16,7 @@ _MOST_STEPS = 40
 
 
 class Targets(NamedTuple):
-    """Densities over the coordinates. Positions are (coordinates, targets, points), and powers (targets, 1)."""
+    """Several densities. Positions are (coordinates, targets, points), and powers (targets, 1)."""
 
     replay: Replay
     trial: Trial
@@ -53,6 +53,11 @@ class Peaks(NamedTuple):
     gain: Array  # what one more step promises
 
 
+def ridge(like: Array) -> float:
+    """The share of its diagonal that is added to a curvature, so that a singular one has a factor."""
+    return float(jnp.finfo(like.dtype).eps) ** 0.7
+
+
 def _curvature_factor(slope_at: Callable[[Array], Array], position: Array) -> tuple[Array, Array]:
     """The slope, and a factor of the negative Hessian. Where that is indefinite its diagonal stands in."""
     identity = jnp.eye(len(position))
@@ -63,7 +68,7 @@ def _curvature_factor(slope_at: Callable[[Array], Array], position: Array) -> tu
     curvature = -jnp.moveaxis(hessian, (0, 1), (-2, -1))
     diagonal = jnp.abs(jnp.diagonal(curvature, axis1=-2, axis2=-1))
     diagonal = jnp.where((diagonal > 0) & jnp.isfinite(diagonal), diagonal, 1)[..., None] * identity
-    factor = jnp.linalg.cholesky(curvature + 1e3 * jnp.finfo(slope.dtype).eps * diagonal)
+    factor = jnp.linalg.cholesky(curvature + ridge(slope) * diagonal)
     definite = jnp.isfinite(factor).all(axis=(-2, -1), keepdims=True)
     return jnp.nan_to_num(slope, posinf=0, neginf=0), jnp.where(definite, factor, jnp.sqrt(diagonal))
 

@@ -27,7 +27,7 @@ PRIOR_POSTERIOR = Blend(prior=1, likelihood=1)
 DIVERGENT = Fault(
     "A divergence between the belief and the scaled likelihood is infinite, or too nearly so to compute, "
     'because the tails of one are too heavy for the other. Use reference="prior", or a prior whose tails '
-    "match the likelihood's (a Student-t likelihood needs more than 2 degrees of freedom beside a Normal prior)",
+    "match the likelihood's. Beside a Normal prior, a Student-t needs more than 2 degrees of freedom",
     improper=True,
 )
 _NAN_DENSITY = Fault(
@@ -63,7 +63,7 @@ class NodeEncounter:
         found: Sequence[Finding] = (),
     ) -> None:
         self.before, self.nodes, self.improper = belief, belief.nodes, improper
-        self._space, self._demands, self._trial, self._found = space, demands, trial, found
+        self.space, self._demands, self._trial, self._found = space, demands, trial, found
         self._site = space.program.observed[0]
         self._invalid = jnp.isnan(log_likelihood)
         self._log_likelihood = floored(log_likelihood)
@@ -108,7 +108,7 @@ class NodeEncounter:
     @property
     def _negligible_mass(self) -> float:
         """Among hypotheses any mass counts. Far out on a continuum, a zero may only be an overflow."""
-        return 1e-9 if self._space.extents else 0.0
+        return 1e-9 if self.space.extents else 0.0
 
     def curvature(self, point: Blend) -> Array:
         mass = self.density(point).mass
@@ -119,7 +119,7 @@ class NodeEncounter:
     @cached_property
     def means(self) -> Array:
         """The observation's mean at each node."""
-        return self._space.value(self._trial, density_of(self._site)["mean"], self.nodes.position)
+        return self.space.value(self._trial, density_of(self._site)["mean"], self.nodes.position)
 
     def _circle(self) -> tuple[Array, Array] | None:
         density = density_of(self._site)
@@ -130,7 +130,7 @@ class NodeEncounter:
     def prediction(self, blend: Blend) -> Array:
         mass = self.density(blend).mass
         if circle := self._circle():
-            resultant = self._space.value(
+            resultant = self.space.value(
                 self._trial, density_of(self._site)["resultant"], self.nodes.position
             )
             return circular_moments(times(mass, resultant), self.means, *circle)[0]
@@ -138,7 +138,7 @@ class NodeEncounter:
 
     def outcome(self) -> Array:
         value = self._trial.outcome(self._site)
-        shape = self._space.program.graph.shape(density_of(self._site)["mean"])
+        shape = self.space.program.graph.shape(density_of(self._site)["mean"])
         if shape == self._site.shape:
             return value
         return jnp.moveaxis(jnp.where(jnp.isnan(value), jnp.nan, one_hot(value, shape[-1])), 0, -2)

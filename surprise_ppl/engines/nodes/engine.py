@@ -23,9 +23,7 @@ class NodeEngine:
 
     @property
     def flat_is_improper(self) -> bool:
-        """A guess, which only sets the default outputs: each observed number pins one unbounded coordinate."""
-        values = sum(math.prod(site.shape) for site in self.space.program.observed if not site.is_factor)
-        return sum(extent != "bounded" for extent in self.space.extents) > max(values, 1)
+        return self.space.underdetermined
 
     @property
     def class_axes(self) -> Mapping[str, bool]:

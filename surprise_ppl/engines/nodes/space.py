@@ -64,6 +64,12 @@ class Space:
         """How many values each discrete coordinate takes."""
         return [density.choices for density in self._each_coordinate() if density.choices]
 
+    @cached_property
+    def underdetermined(self) -> bool:
+        """Whether a trial has fewer numbers than the latent has unbounded coordinates to pin down."""
+        values = sum(math.inf if site.is_factor else math.prod(site.shape) for site in self.program.observed)
+        return sum(extent != "bounded" for extent in self.extents) > values
+
     def _latents(self, point: Array) -> dict[str, Array]:
         latents, start = {}, 0
         for site in self.sites:

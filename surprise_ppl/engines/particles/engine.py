@@ -31,7 +31,8 @@ class Particles:
     def __post_init__(self) -> None:
         if not (isinstance(self.draws, int) and _FEWEST_DRAWS <= self.draws <= _MOST_DRAWS):
             raise InputError(
-                f"Particles' draws must be a whole number from {_FEWEST_DRAWS:,} to {_MOST_DRAWS:,}, not {self.draws!r}."
+                f"Particles' draws must be a whole number from {_FEWEST_DRAWS:,} to {_MOST_DRAWS:,}, "
+                f"not {self.draws!r}."
             )
 
 

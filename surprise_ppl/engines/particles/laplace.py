@@ -1,5 +1,6 @@
 """Proposal components at the peaks of the target densities."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.nodes.climbing import Peaks, Targets, climb
-from surprise_ppl.engines.particles.proposal import KNOTS, LOG_CELL_LENGTHS, Components
+from surprise_ppl.engines.particles.proposal import KNOTS, Components
 
 _SAME_PEAK = 1.0  # in widths
 _SLIGHT = 1e-4  # a peak with less of the mass does not earn a component
@@ -25,7 +26,7 @@ def fit_peaks(targets: Targets, starts: Array, count: int) -> Fit:
     rows = jnp.arange(len(chosen))[:, None]
     centre = jnp.moveaxis(peaks.position, 0, -1)[rows, chosen]
     components = Components(centre, peaks.factor[rows, chosen], jnp.zeros(()))
-    profile = along_axes(components, targets)
+    profile = along_axes(components, targets.log_density)
     power = jnp.where(is_copy, 1 / (1 + len(starts) ** -0.5), 1)
     return Fit(components._replace(log_profile=power[..., None, None] * profile), unserved)
 
@@ -43,15 +44,8 @@ def _choose(peaks: Peaks, count: int) -> tuple[Array, Array, Array]:
     return order[jnp.where(is_copy, heaviest[0], heaviest)], is_copy, 1 - shares[: count // 2].sum()
 
 
-def along_axes(components: Components, targets: Targets) -> Array:
-    """Each target's log density along the axes of its components, as (targets, per target, d, cells)."""
+def along_axes(components: Components, log_density: Callable[[Array], Array]) -> Array:
+    """A function along the axes of each target's components, as (targets, per target, d, cells)."""
     points = components.centre[..., None, None] + components.axes()[..., None] * KNOTS
     position = jnp.moveaxis(points, 2, 0)
-    flat = position.reshape(*position.shape[:2], -1)
-    return targets.log_density(flat).reshape(position.shape[1:])
-
-
-def runs_off(log_integrand: Array) -> Array:
-    """Whether an integrand along these axes fails to fall off within their reach."""
-    share = jax.nn.softmax(log_integrand + LOG_CELL_LENGTHS, axis=-1)
-    return (share[..., 0] + share[..., -1] > 1e-3).any()
+    return log_density(position.reshape(*position.shape[:2], -1)).reshape(position.shape[1:])

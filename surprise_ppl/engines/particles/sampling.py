@@ -15,8 +15,9 @@ from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
 from surprise_ppl.engines.nodes.history import History
 from surprise_ppl.engines.nodes.space import floored, is_ruled_out
-from surprise_ppl.engines.particles.laplace import along_axes, fit_peaks, runs_off
+from surprise_ppl.engines.particles.laplace import fit_peaks
 from surprise_ppl.engines.particles.proposal import Components, draw, log_proposal
+from surprise_ppl.engines.particles.tails import examine_tails
 from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, resample, temper
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
@@ -188,11 +189,6 @@ class ParticleBeliefs(NodeBeliefs):
             return jnp.asarray(False), jnp.asarray(False)
         pair = jnp.array([self._fixed.index(BELIEF), self._fixed.index(SCALED_LIKELIHOOD)])
         main = jax.tree.map(lambda part: part[pair, :1], components)
-        own = main.log_profile
-        other = along_axes(main, self._targets(history, trial, [SCALED_LIKELIHOOD, BELIEF]))
-        ratio = jnp.where(is_ruled_out(other) | is_ruled_out(own), 0, own - other)
-        ratio -= ratio[..., ratio.shape[-1] // 2, None]
-        weighted_by_ratio = own + jnp.log1p(jnp.abs(ratio))
-        improper = runs_off(own[1]) & trial.observed[0]
-        divergent = runs_off(weighted_by_ratio[: 1 + self.demands.bound]) & trial.observed[0] & ~improper
-        return improper, divergent
+        others = self._targets(history, trial, [SCALED_LIKELIHOOD, BELIEF])
+        improper, divergent = examine_tails(main, others, self.demands)
+        return improper & trial.observed[0], divergent & trial.observed[0]
