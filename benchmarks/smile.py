@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import xarray as xr
 
 import surprise_ppl as sp
@@ -53,7 +55,21 @@ def dirichlet(rng, shape):
     return Workload(sp.observers.categorical, {"classes": 15}, data, "dirichlet", (1, 15))
 
 
-WORKLOADS = {"Normal": normal, "Beta": beta, "Dirichlet, 15 classes": dirichlet}
+def maze(rng, shape):
+    """A walk on a 4 × 4 torus whose rooms are renamed now and then. x is one of the 15 other rooms."""
+    moves = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])[rng.integers(4, size=(shape[0], shape[1] + 1))]
+    places = (moves.cumsum(axis=1) % 4) @ [4, 1]
+    names = np.stack([np.arange(16), rng.permutation(16)])[(rng.random(shape) < 0.005).cumsum(axis=1) % 2]
+    room, reached = (np.take_along_axis(names, p[..., None], -1)[..., 0] for p in (places[:, :-1], places[:, 1:]))
+    return Workload(rooms, {}, {"x": reached - (reached > room), "room": room}, "dirichlet", (16, 15))
+
+
+def rooms(x=None, room=0):
+    p = numpyro.sample("p", dist.Dirichlet(np.ones((16, 15))))
+    numpyro.sample("x", dist.Categorical(p[room]), obs=x)
+
+
+WORKLOADS = {"Normal": normal, "Beta": beta, "Dirichlet, 15 classes": dirichlet, "maze": maze}
 SHAPES = {"1,024 × 1,000": (1024, 1000), "1 × 100,000": (1, 100_000)}
 
 

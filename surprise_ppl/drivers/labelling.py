@@ -39,7 +39,7 @@ def labelled(
 
     taken: set[Any] = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
     renamed = {
-        name: free_name(str(name), taken | set(dataset.variables))
+        name: free_name(str(name), {*taken, *map(str, dataset.variables)})
         for name in dataset.variables
         if name in taken and name not in dataset.dims
     }

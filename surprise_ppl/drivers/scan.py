@@ -157,7 +157,7 @@ def _changes_to_prior(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> li
 
 
 def _failures(plan: Plan, update: Update) -> list[Finding]:
-    findings = update.encounter.findings(update.after)
+    findings = update.encounter.findings(update.blend)
     if plan.demands.must_scale:
         findings.append((_IMPROPER, update.encounter.improper))
     return [(fault._replace(arguments=plan.demands.data), flag) for fault, flag in findings]

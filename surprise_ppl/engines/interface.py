@@ -93,7 +93,7 @@ class Encounter(Protocol):
     def adopt(self, blend: Blend) -> Belief:
         """The blend as the next belief."""
 
-    def findings(self, after: Belief) -> list[Finding]:
+    def findings(self, blend: Blend) -> list[Finding]:
         """Faults that only this engine can see."""
 
 

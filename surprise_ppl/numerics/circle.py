@@ -31,7 +31,7 @@ def wrapped(angle: Array, period: Array | float, low: Array | float) -> Array:
 class PeriodicVonMises(dist.Distribution):
     """A von Mises distribution on [0, period), such as degrees. A concentration of 0 is uniform."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {
         "loc": constraints.real,
         "concentration": constraints.nonnegative,
         "period": constraints.positive,

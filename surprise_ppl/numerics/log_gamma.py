@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.numerics.series import divided_differences, horner, is_near_one, log_gap, log_gap_series
+from surprise_ppl.numerics.series import divided_differences, horner, log_gap
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_STIRLING = (
+STIRLING = (
     1 / 12,
     -1 / 360,
     1 / 1260,
@@ -35,14 +35,11 @@ class _Expansion(NamedTuple):
 
 
 def _expansion(shift: int, terms: int) -> _Expansion:
-    tail = [value for coefficient in reversed(_STIRLING[:terms]) for value in (coefficient, 0.0)]
+    tail = [value for coefficient in reversed(STIRLING[:terms]) for value in (coefficient, 0.0)]
     return _Expansion(shift, np.poly(-np.arange(shift)).tolist(), tail)
 
 
-# The shorter product of float32 overflows only past 10⁹.
-_EXPANSIONS = {8: _expansion(shift=6, terms=6), 4: _expansion(shift=4, terms=3)}
-# A divergence keeps its relative accuracy with few terms. Entropy and evidence cross zero, so need more.
-_FULL_EXPANSIONS = {8: _expansion(shift=6, terms=10), 4: _expansion(shift=4, terms=4)}
+_EXPANSIONS = {8: _expansion(shift=6, terms=10), 4: _expansion(shift=4, terms=4)}
 
 
 class Pair(NamedTuple):
@@ -53,7 +50,7 @@ class Pair(NamedTuple):
     step: Array  # second − first
 
 
-def shifted(shape: Array) -> Array:
+def _shifted(shape: Array) -> Array:
     """x+n, the argument at which Stirling's series is taken."""
     return shape + _EXPANSIONS[shape.dtype.itemsize].shift
 
@@ -69,7 +66,7 @@ def log_ratio(pair: Pair) -> Array:
 
 def _vanishing_remainder(x: Array) -> Array:
     """lnΓ(x) − x·log x + x + ½·log(x+n) − ½·log 2π, which falls off as 1/x."""
-    shift, _, tail = _FULL_EXPANSIONS[x.dtype.itemsize]
+    shift, _, tail = _EXPANSIONS[x.dtype.itemsize]
     inverse = 1 / (x + shift)
     # P(x)/(x+n)ⁿ = ∏ (1 − j/(x+n)), as one factor that is exact near x = 0 and a polynomial.
     rest = np.poly(np.arange(1, shift))[::-1].tolist()
@@ -81,18 +78,18 @@ def _vanishing_remainder(x: Array) -> Array:
 
 def stirling_remainder(x: Array) -> Array:
     """lnΓ(x) − x·log x + x."""
-    return _vanishing_remainder(x) - 0.5 * jnp.log(shifted(x)) + HALF_LOG_TWO_PI
+    return _vanishing_remainder(x) - 0.5 * jnp.log(_shifted(x)) + HALF_LOG_TWO_PI
 
 
 def stirling_remainder_change(pair: Pair) -> Array:
     """`stirling_remainder` of the second less that of the first."""
-    widths = log_ratio(Pair(shifted(pair.first), shifted(pair.second), pair.step))
+    widths = log_ratio(Pair(_shifted(pair.first), _shifted(pair.second), pair.step))
     return _vanishing_remainder(pair.second) - _vanishing_remainder(pair.first) - 0.5 * widths
 
 
 def digamma_remainder(x: Array) -> Array:
     """ψ(x) − log x."""
-    shift, product, tail = _FULL_EXPANSIONS[x.dtype.itemsize]
+    shift, product, tail = _EXPANSIONS[x.dtype.itemsize]
     inverse = 1 / (x + shift)
     _, tail_slope, _ = divided_differences(tail, inverse, inverse)
     value, slope, _ = divided_differences(product, x, x)
@@ -102,40 +99,3 @@ def digamma_remainder(x: Array) -> Array:
 def gamma_entropy(shape: Array) -> Array:
     """The entropy of Gamma(shape, 1)."""
     return stirling_remainder(shape) + jnp.log(shape) + (1 - shape) * digamma_remainder(shape)
-
-
-def gamma_divergence(shape: Pair, rate: Pair) -> Array:
-    """KL(Gamma(first) ‖ Gamma(second))."""
-    shift, product, tail = _EXPANSIONS[shape.first.dtype.itemsize]
-    first, second, step = shape.first + shift, shape.second + shift, shape.step
-    per_first, per_second, per_rate = 1 / first, 1 / second, 1 / rate.first
-    rate_change, rate_ratio = rate.step * per_rate, rate.second * per_rate
-
-    # Both spellings are equal on paper. The one with the smaller shape cancels less.
-    drift = jnp.where(step > 0, rate_change * first - step, rate_change * second - rate_ratio * step)
-    means = second * log_gap(drift * per_second, rate_ratio * first * per_second)
-    widths = 0.5 * log_gap(step * per_first, second * per_first) - shift * log_gap(rate_change, rate_ratio)
-
-    _, tail_slope, tail_bend = divided_differences(tail, per_first, per_second)
-    tails = (step * per_first) ** 2 * per_second * (tail_slope + per_second * tail_bend)
-
-    value, slope, bend = divided_differences(product, shape.first, shape.second)
-    per_value = 1 / value
-    linear, quadratic = step * (slope * per_value), step * step * (bend * per_value)
-    ratio = horner(product, shape.second) * per_value
-    near = is_near_one(ratio)
-    series = log_gap_series(jnp.where(near, linear + quadratic, 0)) - quadratic
-    return means + widths + tails + jnp.where(near, series, linear - jnp.log(ratio))
-
-
-def gamma_curvature(shape: Array, shape_step: Array, rate_change: Array) -> Array:
-    """The Fisher information of a Gamma along a step in its shape and a relative step in its rate."""
-    shift, product, tail = _EXPANSIONS[shape.dtype.itemsize]
-    inverse = 1 / (shape + shift)
-    _, tail_slope, tail_bend = divided_differences(tail, inverse, inverse)
-    value, slope, bend = divided_differences(product, shape, shape)
-    per_value = 1 / value
-    trigamma_rest = inverse**2 * (0.5 + 2 * inverse * (tail_slope + inverse * tail_bend))
-    trigamma_rest += (slope * per_value) ** 2 - 2 * bend * per_value
-    drift = shape_step - (shape + shift) * rate_change
-    return drift**2 * inverse - shift * rate_change**2 + shape_step**2 * trigamma_rest

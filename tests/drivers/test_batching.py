@@ -113,7 +113,8 @@ tiles.Tiles._check = staticmethod(record)
 
 task = sp.tasks.gaussian_jumps(trials=int(sys.argv[2]), seed=range(int(sys.argv[3])))
 params = {"prior_mean": 0.0, "prior_sd": 4.0}
-result = sp.observe(sp.observers.gaussian, task, rule=sp.rules.SMiLe([0.1, 1.0]), params=params, device="cpu", engine=sys.argv[4])
+rule = sp.rules.SMiLe([0.1, 1.0])
+result = sp.observe(sp.observers.gaussian, task, rule=rule, params=params, device="cpu", engine=sys.argv[4])
 assert len(used) == 4, used
 np.save(sys.argv[1], result["gamma"].values)
 """

@@ -25,11 +25,11 @@ def assert_accurate_and_honest(runs):
             for parts in zip(*((r[name], r[f"{name}_se"], t[name]) for r, t in runs), strict=True)
         )
         miss = np.abs(estimate - truth)
-        assert np.mean(miss <= 0.02 * np.maximum(1, np.abs(truth))) >= 0.95, name
-        assert np.mean(miss <= 2 * error + 1e-12) >= 0.85, name
-        print(
-            f"{name}: {np.mean(miss <= 0.02 * np.maximum(1, np.abs(truth))):.3f} close, {np.mean(miss <= 2 * error + 1e-12):.3f} covered"
-        )
+        close = np.mean(miss <= 0.02 * np.maximum(1, np.abs(truth)))
+        covered = np.mean(miss <= 2 * error + 1e-12)
+        print(f"{name}: {close:.3f} close, {covered:.3f} covered")
+        assert close >= 0.95, name
+        assert covered >= 0.85, name
 
 
 @slow
@@ -52,7 +52,7 @@ def test_conjugate_models(name, rule):
     "rule", [pytest.param(r, marks=[] if isinstance(r, SMiLe) else slow) for r in RULES], ids=str
 )
 def test_student_t(rule):
-    nodes, weights = quadrature.real_line(50, 1e10, 8001)
+    nodes, weights = quadrature.real_line(10, 1e9, 16_001)
     params, runs = {"prior_mean": 0.0, "prior_sd": 10.0, "noise": 1.0}, []
     for seed in range(6):
         x = jumping(np.random.default_rng(seed), 80)

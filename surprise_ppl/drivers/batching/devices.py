@@ -29,7 +29,8 @@ class Devices(NamedTuple):
         except RuntimeError:
             cure = "surprise-ppl's `cuda` extra" if kind == "gpu" else "jax[tpu]"
             raise InputError(
-                f"JAX finds no {kind.upper()} here, only {jax.default_backend()}. If there is one, install {cure}."
+                f"JAX finds no {kind.upper()} here, only {jax.default_backend()}. "
+                f"If there is one, install {cure}."
             ) from None
 
     @property

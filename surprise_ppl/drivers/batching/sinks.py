@@ -13,6 +13,9 @@ type Outputs = Mapping[str, np.ndarray]  # of (lanes, trials, *event)
 
 _SURELY_FITS = 2**28  # bytes
 _USABLE_SHARE = 0.8
+_WAYS_OUT = (
+    "Ask for fewer `outputs`, stream them to a file with `store`, or keep summaries with sp.summarise."
+)
 
 
 class Sink(Protocol):
@@ -38,6 +41,10 @@ def require_memory(size: int, what: str, cure: str) -> None:
             )
 
 
+def require_arrays_fit(size: int) -> None:
+    require_memory(size, "The result", _WAYS_OUT)
+
+
 class Arrays:
     """Every trial's outputs, in memory."""
 
@@ -58,11 +65,6 @@ class Arrays:
         self.outputs = {
             name: v.reshape(lanes, -1, *v.shape[2:])[:, :trials] for name, v in self.outputs.items()
         }
-
-
-def require_arrays_fit(size: int) -> None:
-    cure = "Ask for fewer `outputs`, stream them to a file with `store`, or keep only summaries with sp.summarise."
-    require_memory(size, "The result", cure)
 
 
 class Totals:

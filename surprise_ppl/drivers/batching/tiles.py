@@ -26,9 +26,9 @@ from surprise_ppl.engines.interface import Belief
 _VECTOR = 8
 SHORTEST_TILE = 128
 # How many numbers a device's beliefs hold in one trial of a tile, and in the whole tile.
-_CPU_BUDGETS = (2**11, 2**18)
+_CPU_BUDGETS = (2**11, 2**19)
 _ACCELERATOR_BUDGETS = (2**22, 2**27)
-_WIDEST_ON_CPU, _NARROWEST = 256, 32
+_WIDEST_ON_CPU, _NARROWEST = 256, 64
 
 
 class FaultFound(Exception):

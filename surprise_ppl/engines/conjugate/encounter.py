@@ -13,6 +13,7 @@ from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.numerics.lanes import anywhere, difference, linear_combination, one_hot, select, total
 
+_FEW_BLOCKS = 32
 _OVERFLOW = Fault(
     "The belief can't be held in floating point after this trial. Rescale the data or the prior"
 )
@@ -35,6 +36,10 @@ def centred(density: Any, origin: Array | None) -> Belief:
 
 def _take_blocks[Tree](tree: Tree, block: Array) -> Tree:
     def take(leaf: Array) -> Array:
+        if len(block) == 1 and leaf.shape[-2] <= _FEW_BLOCKS:  # selecting vectorises, and gathering does not
+            flags = one_hot(block[0], leaf.shape[-2])
+            parts = [jnp.where(flag, leaf[..., at : at + 1, :], 0) for at, flag in enumerate(flags)]
+            return jax.lax.optimization_barrier(sum(parts[1:], parts[0]))
         index = block.reshape((1,) * (leaf.ndim - 2) + block.shape)
         return jnp.take_along_axis(leaf, index, axis=-2, mode="clip")
 
@@ -164,7 +169,9 @@ class ConjugateEncounter:
     def effective_sample_size(self, blend: Blend) -> Array:
         return jnp.asarray(jnp.inf)
 
-    def findings(self, after: Belief) -> list[Finding]:
+    def findings(self, blend: Blend) -> list[Finding]:
         found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
-        broken = jnp.stack([anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(after)]).any(axis=0)
+        broken = jnp.stack(
+            [anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(self._density(blend))]
+        ).any(axis=0)
         return [(fault, flag & self._trial.observed) for fault, flag in (*found, (_OVERFLOW, broken))]

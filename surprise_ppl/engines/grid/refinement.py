@@ -11,7 +11,7 @@ from surprise_ppl.engines.grid.assessment import Assessment, assess
 from surprise_ppl.engines.grid.mesh import Frame, Mesh
 from surprise_ppl.engines.interface import Learner
 from surprise_ppl.engines.model.trial import Fault, Trial
-from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes
+from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, NodeEncounter
 from surprise_ppl.engines.nodes.history import History
@@ -115,8 +115,11 @@ class GridBeliefs(NodeBeliefs):
         )
         end = lax.while_loop(lambda search: ~search.finished, improve, start)
         found = end.assessment
+        # The last trial left the belief with a total of 1. A mesh that finds another has lost a peak.
+        normalised = (belief.history.length > 0) & (belief.history.pending == 1)
+        lost = normalised & (jnp.abs(weighted(end.nodes, end.log_density).log_normaliser) > 1e3 * tolerance)
         findings = [
-            (_UNRESOLVED, ~end.resolved[None] & ~(found.improper & self.demands.must_scale)),
+            (_UNRESOLVED, (~end.resolved | lost) & ~(found.improper & self.demands.must_scale)),
             (_OUT_OF_REACH, found.out_of_reach),
             (DIVERGENT, found.divergent & self.demands.must_scale),
         ]

@@ -1,5 +1,6 @@
 """A traced model as a flat list of JAX primitives, which can be evaluated, inspected and compared."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ latent_marker = Primitive("latent")
 latent_marker.def_abstract_eval(lambda placeholder, *, name: placeholder)
 
 _INLINED = {"jit", "pjit", "closed_call", "eval_jaxpr", "core_call"}
+_KEPT_WHOLE = "checked"  # validity checks, whose insides no analysis needs
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 
 type Slot = int
@@ -77,7 +79,7 @@ class Graph:
             if not isinstance(atom, Literal):
                 return slots[atom]
             if np.ndim(atom.val) or not (is_exponent or _is_structural(atom.val)):
-                return hold(atom.aval, np.asarray(atom.val, atom.aval.dtype))
+                return hold(atom.aval, np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
             self.literals[slot := self._new_slot(atom.aval)] = atom.val
             return slot
 
@@ -86,7 +88,7 @@ class Graph:
             slots[var] = hold(var.aval, value)
         for equation in jaxpr.eqns:
             operands = tuple(read(atom, equation.primitive.name == "pow") for atom in equation.invars)
-            if equation.primitive.name in _INLINED:
+            if equation.primitive.name in _INLINED and equation.params.get("name") != _KEPT_WHOLE:
                 (body,) = filter(_is_jaxpr, equation.params.values())
                 results = self._include(body, operands, constants)
             else:
@@ -157,10 +159,15 @@ def _params_key(step: Step) -> Hashable:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _jaxpr_key(jaxpr: Any) -> Hashable:
+    graph, constants = Graph.of(jaxpr)
+    return graph.key, tuple(np.asarray(constant).tobytes() for constant in constants)
+
+
 def _value_key(value: Any) -> Hashable:
     if _is_jaxpr(value):
-        graph, constants = Graph.of(value)
-        return graph.key, tuple(np.asarray(constant).tobytes() for constant in constants)
+        return _jaxpr_key(value)
     if isinstance(value, tuple | list):
         return tuple(map(_value_key, value))
     return value if isinstance(value, Hashable) else repr(value)

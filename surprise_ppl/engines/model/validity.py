@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -87,8 +88,17 @@ def validity(
 ) -> Validity:
     if constraints.is_dependent(constraint):  # NumPyro states no condition, as for a Uniform's bounds
         return Validity(part, "a number", keep(jnp.broadcast_to(~jnp.isnan(value), batch_shape)))
-    elements = jnp.isfinite(value) | (part in ("low", "high", "logits"))
+    holds = checked(constraint, value, batch_shape, part in ("low", "high", "logits"))
+    return Validity(part, _requirement(constraint), keep(holds))
+
+
+@jax.jit(static_argnums=(2, 3))
+def checked(
+    constraint: constraints.Constraint, value: Array, batch_shape: tuple[int, ...], may_be_infinite: bool
+) -> Array:
+    """Compiled, so that a model's checks are traced once and not at every call."""
+    elements = jnp.isfinite(value) | may_be_infinite
     if constraint.is_discrete:
         elements &= value == jnp.floor(value)
     holds = constraint(value) & elements.all(axis=tuple(range(-constraint.event_dim, 0)))
-    return Validity(part, _requirement(constraint), keep(jnp.broadcast_to(holds, batch_shape)))
+    return jnp.broadcast_to(holds, batch_shape)

@@ -93,5 +93,5 @@ def climb(targets: Targets, start: Array, enough: float) -> Peaks:
     heights = jnp.full(start.shape[1:], -jnp.inf)
     first = Peaks(start, heights, jnp.zeros((*heights.shape, len(start), len(start))), -heights)
     return lax.while_loop(
-        lambda state: (state[0].gain > enough).any() & (state[1] < _MOST_STEPS), step, (first, 0)
+        lambda state: (state[0].gain > enough).any() & (state[1] < _MOST_STEPS), step, (first, jnp.asarray(0))
     )[0]

@@ -162,7 +162,7 @@ class NodeEncounter:
             history=before.history.extended(self._trial, blend, level, self._demands.reference == "prior"),
         )
 
-    def findings(self, after: NodeBelief) -> list[Finding]:
+    def findings(self, blend: Blend) -> list[Finding]:
         invalid = integral(jnp.where(self._invalid, self.density(BELIEF).mass, 0)) > 1e-6
         impossible = is_ruled_out(self.log_evidence())
         own = [(_NAN_DENSITY, invalid.any()[None]), (_IMPOSSIBLE, impossible.any()[None])]

@@ -10,6 +10,7 @@ from jax import Array
 from surprise_ppl.engines.nodes.climbing import Peaks, Targets, climb
 from surprise_ppl.engines.particles.proposal import KNOTS, Components
 
+_ENOUGH = 1e-2  # a climb ends when a step promises less log density
 _SAME_PEAK = 1.0  # in widths
 _SLIGHT = 1e-4  # a peak with less of the mass does not earn a component
 
@@ -21,7 +22,7 @@ class Fit(NamedTuple):
 
 def fit_peaks(targets: Targets, starts: Array, count: int) -> Fit:
     """`count` components for each target: its heaviest distinct peaks, then wider copies of the first."""
-    peaks = climb(targets, starts, enough=1e-2)
+    peaks = climb(targets, starts, _ENOUGH)
     chosen, is_copy, unserved = jax.vmap(lambda own: _choose(own, count), [Peaks(1, 0, 0, 0)])(peaks)  # type: ignore[arg-type]
     rows = jnp.arange(len(chosen))[:, None]
     centre = jnp.moveaxis(peaks.position, 0, -1)[rows, chosen]
@@ -41,7 +42,9 @@ def _choose(peaks: Peaks, count: int) -> tuple[Array, Array, Array]:
     share = jax.nn.softmax(jnp.where(repeated | unfinished, -jnp.inf, log_mass))
     shares, heaviest = jax.lax.top_k(share, count)
     is_copy = shares < _SLIGHT
-    return order[jnp.where(is_copy, heaviest[0], heaviest)], is_copy, 1 - shares[: count // 2].sum()
+    # A density that rises without end, as into the neck of a funnel, has no peak to describe it.
+    unserved = jnp.where(peaks.gain[order[0]] > _ENOUGH, 1, 1 - shares[: count // 2].sum())
+    return order[jnp.where(is_copy, heaviest[0], heaviest)], is_copy, unserved
 
 
 def along_axes(components: Components, log_density: Callable[[Array], Array]) -> Array:

@@ -47,7 +47,7 @@ class _Round(NamedTuple):
     improper: Array
     divergent: Array
     finished: Array
-    count: Array
+    number: Array
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,12 @@ class ParticleBeliefs(NodeBeliefs):
         draws = self._prior_draws(self.key, self._draws * self.islands)
         position = draws.reshape(len(draws), self._draws, 1, self.islands)
         log_prior = floored(self.space.log_prior(self.settings, position))
-        nodes = Nodes(position, -log_prior * ~is_ruled_out(log_prior), log_prior, jnp.zeros_like(log_prior))
+        nodes = Nodes(
+            position,
+            -log_prior * ~is_ruled_out(log_prior) - jnp.log(self._draws),
+            log_prior,
+            jnp.zeros_like(log_prior),
+        )
         layout = Layout(draws[:, : self._target_count * 2], jnp.array([0.5, 0, 0.5, 0.5]), jnp.asarray(0))
         return NodeBelief(
             nodes,
@@ -109,8 +114,10 @@ class ParticleBeliefs(NodeBeliefs):
         trial_key = jax.random.fold_in(self.key, layout.trials)
         each = self._draws * self.islands / self._target_count
 
+        known_mass = weighted(belief.nodes, belief.log_density).log_normaliser
+
         def attempt(last: _Round) -> _Round:
-            keys = jax.random.split(jax.random.fold_in(trial_key, last.count), 4)
+            keys = jax.random.split(jax.random.fold_in(trial_key, last.number), 4)
             blends = [*self._fixed, *[Blend(*last.layout.blend)] * (self._target_count - len(self._fixed))]
             targets = self._targets(history, trial, blends)
             fit = fit_peaks(targets, self._starts(last, keys[0]), _PEAKS)
@@ -139,7 +146,7 @@ class ParticleBeliefs(NodeBeliefs):
                 )
                 return self._drawn(both, keys[1])
 
-            tempering = (last.count >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01)
+            tempering = (last.number >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01)
             position, log_weight = lax.cond(tempering, with_tempering, from_peaks)
             log_volume = floored(log_weight + self.space.log_jacobian(self.settings, position))
             nodes = Nodes(
@@ -155,11 +162,14 @@ class ParticleBeliefs(NodeBeliefs):
             )
             blend, _ = rule.learn(encounter)
             share = encounter.effective_sample_size(blend)[0] / each
+            share = jnp.where(
+                self._has_lost_mass(encounter.density(BELIEF).log_normaliser - known_mass), 0, share
+            )
             anchors = components.centre[:, :2].reshape(-1, len(position)).T
             powers = jnp.stack([jnp.mean(jnp.asarray(power, float)) for power in blend])
             new = Layout(anchors, jnp.where(trial.observed, powers, layout.blend), layout.trials + 1)
-            finished = (share > _GOOD) | (last.count + 1 == _ROUNDS) | (improper & self.demands.must_scale)
-            return _Round(nodes, log_density, new, share, improper, divergent, finished, last.count + 1)
+            finished = (share > _GOOD) | (last.number + 1 == _ROUNDS) | (improper & self.demands.must_scale)
+            return _Round(nodes, log_density, new, share, improper, divergent, finished, last.number + 1)
 
         no = jnp.zeros((), bool)
         start = _Round(belief.nodes, belief.log_density, layout, jnp.zeros(()), no, no, no, jnp.asarray(0))
@@ -170,6 +180,12 @@ class ParticleBeliefs(NodeBeliefs):
             (_COLLAPSE, ~(end.sample_share > _COLLAPSED) & ~(unusable & self.demands.must_scale)),
         ]
         return Placement(NodeBelief(end.nodes, end.log_density, history, end.layout), unusable, findings)
+
+    def _has_lost_mass(self, change: Array) -> Array:
+        """Weights can be even and yet miss a whole region. Then two sets of draws disagree on the total."""
+        if any(site.scaled for site in self.space.sites):  # the prior's total is not known
+            return jnp.asarray(False)
+        return jnp.abs(change.mean()) > 0.02 + 5 * change.std() / self.islands**0.5
 
     def _starts(self, last: _Round, key: Array) -> Array:
         from_prior, from_belief = jax.random.split(key)

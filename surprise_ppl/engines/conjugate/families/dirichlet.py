@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.numerics.gamma_divergence import shifted
 from surprise_ppl.numerics.lanes import total
-from surprise_ppl.numerics.log_gamma import shifted
 
 
 class Dirichlet(NamedTuple):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.numerics import log_gamma
+from surprise_ppl.numerics.gamma_divergence import gamma_curvature, gamma_divergence
 from surprise_ppl.numerics.log_gamma import Pair
 from surprise_ppl.numerics.series import log_gap
 
@@ -20,10 +21,10 @@ class Gamma(NamedTuple):
         return (self.shape > 0) & (self.rate > 0)
 
     def divergence(self, second: Self, step: Self) -> Array:
-        return log_gamma.gamma_divergence(*map(Pair, self, second, step))
+        return gamma_divergence(*map(Pair, self, second, step))
 
     def curvature(self, step: Self) -> Array:
-        return log_gamma.gamma_curvature(self.shape, step.shape, step.rate / self.rate)
+        return gamma_curvature(self.shape, step.shape, step.rate / self.rate)
 
     def log_ratio(self, second: Self, step: Self) -> Array:
         scale = 1 / (self.shape * second.rate)
@@ -50,7 +51,7 @@ class Gamma(NamedTuple):
     def mean_inverse_change(
         self, moved: Self, added: Self, dropped: Array | float, scale: Array | float = 1
     ) -> Array:
-        """The same for the mean of scale/λ, where the multiple is 1 − `dropped`. Void if this one has none."""
+        """The same for scale/λ, where the multiple is 1 − `dropped`. Void if this one has no mean."""
         mean = jnp.where(self.shape > 1, self.mean_inverse(), 0)
         return where_above(moved.shape, 1, scale * (added.rate - mean * (added.shape - dropped)))
 

@@ -204,16 +204,14 @@ class Probabilities(Pairing):
 
     def likelihood(self, site: Site, trial: Trial) -> Likelihood:
         source = by_element(trial.model.source(site["probs"], self._latent), site)
-        block, classes = jnp.divmod(source, self._size) if self._latent.event_shape else (source, 1)
-        flipped = read(trial, site, "probs", latents=0).astype(int)  # 1 where the model takes 1 − θ
-        classes = jnp.where(flipped, 1 - classes, classes)
-        if self._is_binary(site):
-            classes = jnp.stack([1 - classes, classes])
-        else:
-            block = block[0]
-        return _LIKELIHOODS[site.kind](
-            site, trial, block, None if self._in_order(site) else classes, self._size
-        )
+        binary, size = self._is_binary(site), self._size if self._latent.event_shape else 1
+        block = jnp.floor(((source if binary else source[0]) + 0.5) / size).astype(int)  # quicker than //
+        if self._in_order(site):
+            return _LIKELIHOODS[site.kind](site, trial, block, None, self._size)
+        classes = source - block * size if self._latent.event_shape else 1
+        classes = jnp.where(read(trial, site, "probs", latents=0), 1 - classes, classes)  # where it is 1 − θ
+        classes = jnp.stack([1 - classes, classes]) if binary else classes
+        return _LIKELIHOODS[site.kind](site, trial, block, classes, self._size)
 
     def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
         values = getattr(belief.density, statistic)()

@@ -1,0 +1,64 @@
+"""How time and memory grow with the work, and how long the smallest calls take.
+
+Each size runs in a fresh process, which reports its best warm time and its peak memory.
+"""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import surprise_ppl as sp
+from benchmarks.timing import best_of, machine, print_header, print_row
+
+PARAMS = {"prior_mean": 0.0, "prior_sd": 4.0}
+SIZES = [
+    ("observe", 1024, 1000),
+    ("observe", 1024, 10_000),
+    ("observe", 10_240, 1000),
+    ("summarise", 1024, 10_000),
+    ("summarise", 10_240, 10_000),
+    ("summarise", 1024, 100_000),
+    ("summarise", 1024, 1_000_000),
+]
+
+
+def measure(function, lanes, trials):
+    task = sp.tasks.gaussian_jumps(trials=trials, seed=0)
+    rule = sp.rules.SMiLe(np.geomspace(0.01, 1, lanes))
+    extra = {"truth": {"mean_mean": "true_mean"}} if function == "summarise" else {}
+    run = getattr(sp, function)
+    repeats = 2 if lanes * trials > 10**8 else 4
+    seconds = best_of(lambda: run(sp.observers.gaussian, task, rule=rule, params=PARAMS, **extra), repeats)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def main():
+    print_header("call", "sequences × trials", "seconds", "ns an update", "peak memory, GB")
+    for function, lanes, trials in SIZES:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds, memory = pool.submit(measure, function, lanes, trials).result()
+        each = f"{seconds / (lanes * trials) * 1e9:.0f}"
+        print_row(
+            f"`sp.{function}`", f"{lanes:,} × {trials:,}", f"{seconds:.3g}", each, f"{memory / 1e9:.2f}"
+        )
+
+    x, params = np.random.default_rng(0).normal(size=100), {**PARAMS, "noise": 1.0}
+    settings = {"rule": sp.rules.SMiLe(0.1), "params": params}
+    stream = sp.Stream(sp.observers.gaussian, **settings)
+    calls = {
+        "`sp.observe`, 100 trials": lambda: sp.observe(sp.observers.gaussian, x, **settings),
+        "`Stream.update`": lambda: stream.update(x=x[stream.trials % 100]),
+    }
+    print_header("warm call", "median ms")
+    for name, call in calls.items():
+        print_row(name, f"{np.median([best_of(call, 1) for _ in range(200)]) * 1e3:.2g}")
+
+
+if __name__ == "__main__":
+    print(machine())
+    main()
