@@ -73,7 +73,10 @@ def log_determinant_ratio(precision: Pair) -> Array:
     """log det second − log det first."""
     if len(precision.first) == 1:
         return log_ratio(precision)[0, 0]
-    return log_determinant(precision.second) - log_determinant(precision.first)
+    # Dividing first keeps the logarithms of large precisions, and their rounding, out of it.
+    return 2 * jnp.log(_diagonal(_factor(precision.second)) / _diagonal(_factor(precision.first))).sum(
+        axis=-1
+    )
 
 
 def is_positive_definite(matrix: Array) -> Array:
@@ -91,16 +94,18 @@ def width_divergence(precision: Pair) -> Array:
     if len(precision.first) == 1:
         first, second, step = (part[0, 0] for part in precision)
         return 0.5 * log_gap(step / first, second / first)
-    # With C = L₁⁻¹L₂ = I + E, the divergence is a sum of squares of E. Subtracting I leaves E with an
-    # error of one rounding of 1, which one pass through E + Eᵀ + EEᵀ = L₁⁻¹·step·L₁⁻ᵀ removes.
-    factor, identity = _factor(precision.first), jnp.eye(len(precision.first))
-    ratio = solve_triangular(factor, _factor(precision.second), lower=True)
-    rough = ratio - identity
+    # With C = L₁⁻¹L₂ = I + E, the divergence is a sum of squares of E. L₁⁻¹(L₂ − L₁) gives E to one
+    # rounding of 1, which one pass through E + Eᵀ + EEᵀ = L₁⁻¹·step·L₁⁻ᵀ removes. Equal matrices give
+    # exactly 0, by which SMiLe knows that there is no γ to solve for.
+    factor, second = _factor(precision.first), _factor(precision.second)
+    identity = jnp.eye(len(precision.first))
+    rough = solve_triangular(factor, second - factor, lower=True)
+    ratio = _diagonal(second) / _diagonal(factor)
     refined = jnp.tril(_whitened(factor, precision.step) - rough @ rough.mT) * (1 - identity / 2)
     change = jnp.where(jnp.abs(rough).max(axis=(-2, -1), keepdims=True) < 0.25, refined, rough)
     along = _diagonal(change)
     across = (jnp.tril(change, -1) ** 2).sum(axis=(-2, -1))
-    return 0.5 * (across + log_gap(along * (2 + along), _diagonal(ratio) ** 2).sum(axis=-1))
+    return 0.5 * (across + log_gap(along * (2 + along), ratio**2).sum(axis=-1))
 
 
 def width_curvature(precision: Array, step: Array) -> Array:
