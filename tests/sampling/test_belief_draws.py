@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
@@ -134,8 +135,6 @@ def test_bad_input(data, settings, message):
 
 @pytest.mark.slow
 def test_one_subject_of_a_ragged_table_ends_at_their_last_trial():
-    import pandas as pd
-
     table = pd.DataFrame({"subject": [1, 1, 2, 2, 2, 2], "x": [3.0, 9, 0, 0, 0, 0]})
     trials = sp.read_trials(table, groups=["subject"])
     for one in (trials.isel(subject=0), trials.isel(subject=[0])):
@@ -175,7 +174,7 @@ def tempered_on(grid, log_prior, log_likelihoods):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["grid", "particles"])
 def test_a_two_peaked_student_t_belief(engine):
-    x, grid = [0.0, 0.0, 0.0, 0.0, 30.0, 30.0], np.linspace(-400, 400, 400_001)
+    x, grid = [0.0] * 12 + [30.0] * 2, np.linspace(-400, 400, 400_001)
     params = {"prior_mean": 0.0, "prior_sd": 20.0, "noise": 1.0, "degrees": 8.0}
     exact = tempered_on(grid, stats.norm(0, 20).logpdf(grid), [stats.t(8, grid).logpdf(one) for one in x])
     assert 0.1 < exact.cdf(15) < 0.9

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -264,6 +266,21 @@ def test_a_funnel_is_reported():
     assert any("non-centred" in str(doubt.message) for doubt in doubts)
     assert "diverged" in result.attrs["warnings"]
     assert result["shannon"].item() == pytest.approx(cases.schools_exact()["shannon"], abs=0.3)
+
+
+@pytest.mark.slow
+def test_too_few_draws_for_a_bridge_give_no_number():
+    rng = np.random.default_rng(0)
+    data = {"y": rng.normal(size=100), "design": rng.normal(size=(100, 120))}
+    with pytest.raises(sp.InputError, match="overlaps poorly"):
+        sp.surprise(cases.regression, data, engine="draws", draws=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["batch-surprise", "diagnostics"])
+def test_the_manual_runs(page):
+    text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
 
 
 @pytest.mark.slow

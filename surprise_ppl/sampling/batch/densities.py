@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.sampling.batch.question import Question
-from surprise_ppl.sampling.montecarlo.bridge import log_normaliser
+from surprise_ppl.sampling.batch.question import Question, UnavailableError
+from surprise_ppl.sampling.montecarlo.bridge import LEAST_OVERLAP, log_normaliser
 from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.doubts import FEWEST_EFFECTIVE, doubts_about
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
@@ -77,11 +77,14 @@ class Sampled:
             estimate, overlap = log_normaliser(
                 self.name, self.density, self.draws, self._effort.rng(f"{self.name} bridge")
             )
+            doubt = (
+                f"The {self.name} overlaps poorly with its Gaussian fit (by {overlap:.0f} draws), so "
+                "its normaliser is uncertain. Take more draws, or reparameterise the model."
+            )
+            if overlap < LEAST_OVERLAP:
+                raise UnavailableError(doubt)
             if overlap < FEWEST_EFFECTIVE:
-                self.doubts.append(
-                    f"The {self.name} overlaps poorly with its Gaussian fit (by {overlap:.0f} draws), so "
-                    "its normaliser is uncertain. Take more draws, or reparameterise the model."
-                )
+                self.doubts.append(doubt)
         if not np.isfinite(estimate.value):
             raise InputError(f"The {self.name} has no mass that could be found: the data seem impossible.")
         return estimate

@@ -10,7 +10,7 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.sampling.batch.from_density import FromDensity
 from surprise_ppl.sampling.batch.question import Question, UnavailableError, tail_doubts
 from surprise_ppl.sampling.batch.supplied import FOREIGN, SUSPECT_Z, Supplied
-from surprise_ppl.sampling.montecarlo.bridge import bridge
+from surprise_ppl.sampling.montecarlo.bridge import LEAST_OVERLAP, bridge
 from surprise_ppl.sampling.montecarlo.doubts import FEWEST_EFFECTIVE, doubts_about
 from surprise_ppl.sampling.montecarlo.estimates import Estimate, effective_size
 from surprise_ppl.sampling.montecarlo.neighbours import FEWEST_POINTS, log_densities, reweighting_divergence
@@ -18,7 +18,6 @@ from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort
 from surprise_ppl.sampling.montecarlo.sites import log_likelihood
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
-_LEAST_OVERLAP = 5
 _MOST_FOR_ENTROPY, _MOST_FOR_MARGINAL = 4, 2  # coordinates
 _SIGNIFICANCE = 1e-3
 _BELIEF = "belief"
@@ -41,7 +40,7 @@ def from_prior_draws(
             f"{finding} They can't be told from the model's own prior, so its density is used."
         )
         return declared
-    if answers.overlap < _LEAST_OVERLAP:
+    if answers.overlap < LEAST_OVERLAP:
         raise InputError(f"{finding} No number can be trusted. Give many more draws. Or: {_CURE}")
     answers.doubts.append(f"{finding} The standard errors may be too small. Give more draws.")
     return answers

@@ -38,7 +38,7 @@ class Batch:
         ]:
             raise InputError(f"The model {name} needs {listed(lacking)}, from `{source}` or from `params`.")
         gaps = [name for name, value in data.items() if _is_array(value) and np.isnan(value).any()]
-        model = _Observing(request.model, has_gaps=bool(gaps))
+        model: Any = _Observing(request.model, has_gaps=bool(gaps))
         program, constants = _traced(model, source, arguments)
         if not program.observed:
             raise InputError(

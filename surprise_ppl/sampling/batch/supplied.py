@@ -70,10 +70,9 @@ def _group(role: str, given: Any) -> tuple[Any, dict[str, np.ndarray]]:
     if name not in given.children:
         raise InputError(f"`{role}` has no group {role!r}. It has {listed(given.children)}.")
     stats = given.children.get("sample_stats") if name == "posterior" else None
-    has_divergences = stats is not None and "diverging" in stats
-    return given[name].to_dataset(), {
-        "diverging": given["sample_stats/diverging"].values
-    } if has_divergences else {}
+    if stats is None or "diverging" not in stats:
+        return given[name].to_dataset(), {}
+    return given[name].to_dataset(), {"diverging": np.asarray(stats["diverging"])}
 
 
 def _by_chain(role: str, name: str, given: Any, space: Space) -> np.ndarray:

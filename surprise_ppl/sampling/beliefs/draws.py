@@ -23,6 +23,7 @@ from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort, sample
 from surprise_ppl.sampling.montecarlo.space import Space
 
 _POWERS = [f"{factor}_power" for factor in Blend._fields]
+_PRIOR_STARTS = 3
 
 
 def belief_draws(
@@ -63,8 +64,8 @@ def belief_draws(
         result = _until(result, position)
 
         trials = history.trials(position + 1)
-        powers = unrolled(history, trials, Blend(*(result[name].values for name in _POWERS)))
-        space, drawn, posterior = _sample(history, trials, powers, effort)
+        powers = unrolled(history, trials, Blend._make(result[name].values for name in _POWERS))
+        space, drawn, posterior = _sample(history, trials, powers, result.isel({TRIAL: -1}), effort)
         prior = space.prior_values(chains * draws, effort.rng("prior")) if space.normalised else None
     tree = as_tree(history, space, result, effort, posterior, prior, drawn.stats, powers)
     tree.attrs["warnings"] = voiced(doubts_about("belief", drawn, space.owners))
@@ -77,14 +78,14 @@ def _until(result: xr.Dataset, position: int) -> xr.Dataset:
 
 
 def _sample(
-    history: History, trials: Trials, powers: Powers, effort: Effort
+    history: History, trials: Trials, powers: Powers, summaries: xr.Dataset, effort: Effort
 ) -> tuple[Space, Draws, dict[str, np.ndarray]]:
     rng = effort.rng("belief")
     density_on = functools.partial(tempered, history, trials, powers)
     space = Space.of(functools.partial(history.call, {})).facing(density_on, rng)
     density = density_on(space)
     if space.size:
-        drawn = sample(density, space.scattered(rng), effort, rng)
+        drawn = sample(density, _scattered(space, summaries, rng), effort, rng)
     else:
         points = np.zeros((effort.chains, effort.draws, 0))
         drawn = Draws(points, {"diverging": np.zeros(points.shape[:2], bool)})
@@ -92,3 +93,21 @@ def _sample(
         return space, drawn, space.values(drawn.rows)
     logs = density.log_joint(drawn.rows)
     return space, drawn, space.values(drawn.rows, (logs + rng.gumbel(size=logs.shape)).argmax(axis=1))
+
+
+def _scattered(space: Space, summaries: xr.Dataset, rng: np.random.Generator) -> np.ndarray:
+    """Points around the engine's belief, and a few of the prior's in case the engine has missed a peak."""
+    points = space.scattered(rng)
+
+    def around(reach: float) -> np.ndarray:
+        values = {}
+        for name, latent in space.latents.items():
+            mean, sd = (summaries[f"{name}_{statistic}"].values for statistic in ("mean", "sd"))
+            drawn = mean + reach * np.nan_to_num(sd, posinf=0) * rng.normal(size=(len(points), *latent.shape))
+            values[name] = np.zeros(drawn.shape, int) if latent.kind == "discrete" else drawn
+        return space.points(values)
+
+    near = points
+    for candidates in (around(0), around(1)):
+        near = np.where(np.isnan(candidates), near, candidates)
+    return np.vstack([points[:_PRIOR_STARTS], near])

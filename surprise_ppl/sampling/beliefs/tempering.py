@@ -74,7 +74,7 @@ def tempered(history: History, trials: Trials, powers: Powers, space: Space) -> 
     shapes = {site.name: site.batch_shape for site in history.plan.program.latents}
 
     def terms(state: State) -> Array:
-        def of_trial(arguments: Mapping[str, Array], power: Mapping[str, Array]) -> Array:
+        def of_trial(arguments: Mapping[str, Any], power: Mapping[str, Any]) -> Array:
             sites = observed_sites(functools.partial(history.call, arguments), state.values)
             return sum((log_density(site, power[name]) for name, site in sites.items()), jnp.zeros(()))
 

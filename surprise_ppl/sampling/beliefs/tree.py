@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.data.names import TRIAL
+from surprise_ppl.data.names import TRIAL, free_name
 from surprise_ppl.sampling.beliefs.history import History
 from surprise_ppl.sampling.beliefs.tempering import Powers
 from surprise_ppl.sampling.montecarlo.nuts import Effort
@@ -63,7 +63,11 @@ def _data_groups(
         attrs = {"categories": [str(label) for label in labels]} if labels else {}
         values = history.lanes.trials[name].values[0, : len(trials)]
         group = observed if name in program.observation_arguments else constant
-        group[name] = ((TRIAL, *event_dims), values, attrs)
+        group[free_name(name, set(map(str, engine.dims))) if name in engine.dims else name] = (
+            (TRIAL, *event_dims),
+            values,
+            attrs,
+        )
     for name, values in powers.likelihood.items():
         dims = (TRIAL, *(f"{name}_dim_{axis}" for axis in range(values.ndim - 1)))
         constant[f"{name}_power"] = (dims, values, {"formula": f"the power of {name}'s likelihood"})

@@ -11,6 +11,8 @@ from surprise_ppl.sampling.montecarlo.estimates import Estimate
 from surprise_ppl.sampling.montecarlo.gaussians import Gaussian
 from surprise_ppl.sampling.montecarlo.nuts import Draws
 
+LEAST_OVERLAP = 5  # below this, even the standard error means nothing
+
 
 class Bridge(NamedTuple):
     log_ratio: Estimate

@@ -18,7 +18,7 @@ class Density(NamedTuple):
     terms: Traced  # of a point, as (configurations, terms)
     powers: np.ndarray
 
-    def __call__(self, point: Array) -> Array:
+    def at(self, point: Array) -> Array:
         """The log density with the discrete sites summed out, as a JAX function."""
         logs = _weighted(jnp, self.terms(point), self.powers)
         return logs[0] if len(logs) == 1 else jax.nn.logsumexp(logs)
@@ -49,10 +49,14 @@ def _weighted(arrays: Any, terms: Any, powers: Any) -> Any:
 
 @jax.jit
 def _gradients(density: Density, points: Array) -> Array:
-    return jax.vmap(jax.grad(density))(points)
+    return jax.vmap(jax.grad(density.at))(points)
 
 
 @jax.jit
 def _derivatives(density: Density, points: Array) -> tuple[Array, Array]:
-    hessians, gradients = jax.vmap(jax.jacfwd(lambda at: (jax.grad(density)(at),) * 2, has_aux=True))(points)
+    def gradient_twice(point: Array) -> tuple[Array, Array]:
+        gradient = jax.grad(density.at)(point)
+        return gradient, gradient
+
+    hessians, gradients = jax.vmap(jax.jacfwd(gradient_twice, has_aux=True))(points)
     return gradients, hessians

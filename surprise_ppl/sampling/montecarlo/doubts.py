@@ -1,7 +1,7 @@
 """Saying when draws can't support an answer."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
@@ -19,7 +19,7 @@ class DrawsWarning(UserWarning):
     """The draws may not support the numbers, or their standard errors."""
 
 
-def doubts_about(name: str, draws: Draws, owners: Sequence[str] | np.ndarray) -> list[str]:
+def doubts_about(name: str, draws: Draws, owners: np.ndarray) -> list[str]:
     """What is wrong with these chains. `owners` names the site of each coordinate."""
     doubts = []
     if divergences := int(np.sum(draws.stats.get("diverging", 0))):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ class Draws(NamedTuple):
 
     @property
     def rows(self) -> np.ndarray:
-        return self.points.reshape(np.prod(self.points.shape[:2]), -1)
+        return self.points.reshape(math.prod(self.points.shape[:2]), -1)
 
 
 class _Jumps(NamedTuple):
@@ -115,7 +116,7 @@ def _chain(
 
     @jax.jit  # NumPyro calls it from several places, and it is traced once
     def potential(standard: Array) -> Array:
-        return -density(placed(standard))
+        return -density.at(placed(standard))
 
     def jump(state: HMCState, jumps: _Jumps) -> HMCState:
         """A Metropolis move between peaks, which NUTS alone would not cross."""
