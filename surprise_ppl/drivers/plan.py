@@ -19,7 +19,7 @@ from surprise_ppl.measures import Measure, available_measures
 from surprise_ppl.rules import Rule
 
 type Units = Literal["nats", "bits", "wows"]
-_UNITS_PER_NAT = {"nats": 1.0, "bits": 1 / math.log(2), "wows": 1 / math.log(2)}
+UNITS_PER_NAT = {"nats": 1.0, "bits": 1 / math.log(2), "wows": 1 / math.log(2)}
 _REFERENCES = ("flat", "prior")
 
 
@@ -86,7 +86,7 @@ class Request:
             raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=0.1), not {rule!r}.")
         for setting, value, choices in (
             ("reference", reference, _REFERENCES),
-            ("units", units, _UNITS_PER_NAT),
+            ("units", units, UNITS_PER_NAT),
         ):
             if not (isinstance(value, str) and value in choices):
                 raise InputError(f"`{setting}` can't be {value!r}. {suggest(value, choices)}")
@@ -148,7 +148,7 @@ class Request:
         )
         outputs = choose_outputs(self.outputs, program, engine, self.rule, self.reference)
         demands = self._demands(program, outputs, (*data, *[PREVIOUS] * bool(previous_of)), can_raise)
-        return Plan(program, engine, outputs, demands, _UNITS_PER_NAT[self.units], previous_of), constants
+        return Plan(program, engine, outputs, demands, UNITS_PER_NAT[self.units], previous_of), constants
 
     def with_outputs(self, plan: Plan, names: Iterable[str]) -> Plan:
         """The plan, computing these outputs in place of its own."""

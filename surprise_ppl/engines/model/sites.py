@@ -80,7 +80,7 @@ def record_sites(
         name, whole = message["name"], message["fn"]
         shape = whole.shape(message["kwargs"].get("sample_shape") or ())
         if densities:
-            value, latents[name] = from_coordinate(name, whole, _unwrap(whole, None)[0], shape, keep)
+            value, latents[name] = from_coordinate(name, whole, unwrap(whole, None)[0], shape, keep)
             return value
         latents[name] = None
         return latent_marker.bind(_valid_value(elementwise(whole.support), shape), name=name)
@@ -118,7 +118,7 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
             "Several sequences need a Dataset with named dimensions; several observations in one trial "
             "need a plate of that size."
         )
-    fn, weight = _unwrap(whole, message["scale"])
+    fn, weight = unwrap(whole, message["scale"])
     batch_shape = value.shape[: value.ndim - fn.event_dim]
     joined = whole.event_dim - fn.event_dim
     plates: list[str | None] = [None] * len(batch_shape)
@@ -150,7 +150,7 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
     )
 
 
-def _unwrap(fn: dist.Distribution, scale: Any) -> tuple[dist.Distribution, Any]:
+def unwrap(fn: dist.Distribution, scale: Any) -> tuple[dist.Distribution, Any]:
     """The distribution inside plates, `to_event` and masks, and the weight of each of its elements."""
     weight = 1.0 if scale is None else scale
     while type(fn) in (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution):

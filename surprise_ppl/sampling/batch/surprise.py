@@ -9,7 +9,7 @@ import xarray as xr
 
 from surprise_ppl import __version__
 from surprise_ppl.drivers.parameters import Parameters
-from surprise_ppl.drivers.plan import _UNITS_PER_NAT, Request, Units
+from surprise_ppl.drivers.plan import UNITS_PER_NAT, Request, Units
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model, model_name
 from surprise_ppl.errors import InputError, suggest
@@ -122,7 +122,7 @@ def _labelled(
 ) -> xr.Dataset:
     dims, variables = parameters.dimensions(), {}
     for name in (name for name in request.outputs or OUTPUTS if any(name in cell for cell in cells)):
-        pairs = np.array([cell.get(name, (np.nan, np.nan)) for cell in cells]) * _UNITS_PER_NAT[request.units]
+        pairs = np.array([cell.get(name, (np.nan, np.nan)) for cell in cells]) * UNITS_PER_NAT[request.units]
         values, errors = pairs.T.reshape(2, *(size for size, _ in dims.values()))
         attrs = {"units": request.units, "formula": MEASURES[name].formula}
         variables[name] = (tuple(dims), values, attrs)

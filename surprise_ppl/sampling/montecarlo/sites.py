@@ -8,7 +8,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import Distribution, Exponential
 
-from surprise_ppl.engines.model.sites import _unwrap
+from surprise_ppl.engines.model.sites import unwrap
 from surprise_ppl.numerics.circle import is_circular
 
 type Message = dict[str, Any]
@@ -41,7 +41,7 @@ def observed_sites(model: BoundModel, values: Values) -> dict[str, Message]:
 
 def elements(site: Message) -> tuple[Distribution, Any]:
     """The distribution of one independent element of the site, and each element's scale or mask."""
-    return _unwrap(site["fn"], site["scale"])
+    return unwrap(site["fn"], site["scale"])
 
 
 def where_counted(counted: Any, fn: Distribution, value: Array) -> Array:
