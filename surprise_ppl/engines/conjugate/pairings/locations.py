@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from surprise_ppl.engines.conjugate.families.gamma import where_above
 from surprise_ppl.engines.conjugate.families.gaussian import Gaussian, GaussianGamma
 from surprise_ppl.engines.conjugate.pairing import (
     Belief,
@@ -218,7 +219,9 @@ class Locations(Pairing):
         if statistic != "sd":
             values = belief.origin + density.offset()
         elif self.noise:
-            values = jnp.sqrt(variances(density.location.precision) * density.noise().mean_inverse())
+            # Multiplying by an infinite mean variance instead would make every gradient NaN.
+            shape, rate = density.noise()
+            values = jnp.sqrt(where_above(shape, 1, rate * variances(density.location.precision)))
         else:
             values = jnp.sqrt(variances(density.precision))
         start = sum(math.prod(other.shape) for other in self.means[: self.means.index(site)])
