@@ -15,7 +15,8 @@ _convert = np.frompyfunc(mp.convert, 1, 1)
 
 def exact(values):
     """The same values, with no rounding."""
-    return _convert(np.asarray(values, object))
+    with np.errstate(invalid="ignore"):  # converting a NaN raises the processor's flag
+        return _convert(np.asarray(values, object))
 
 
 def identity(size):

@@ -17,6 +17,10 @@ class Trial(NamedTuple):
         return self.block is not None and not any(map(mp.isnan, np.ravel(self.likelihood.outcome)))
 
 
+def _exactly(value):
+    return value
+
+
 def posterior(belief, likelihood):
     return product(type(belief), (1, belief), (1, likelihood))
 
@@ -36,18 +40,19 @@ def log_evidence(belief, likelihood):
     return likelihood.log(theta) + belief.log_density(theta) - updated.log_density(theta)
 
 
-def smile_gamma(belief, target, m):
+def smile_gamma(belief, target, m, hold=_exactly):
     """The γ at which KL(q_γ ‖ belief) / B_max = mS / (1 + mS)."""
     surprise, farthest = belief.kl(target), target.kl(belief)
     if m == 0 or surprise < NEGLIGIBLE:
         return mp.zero
-    if m == mp.inf:
+    bound = farthest if m == mp.inf else hold(farthest * m * surprise / (1 + m * surprise))
+    if bound >= farthest:
         return mp.one
 
     # In log odds, both γ and 1 − γ come out to full relative precision.
     def gap(log_odds):
         moved = between(belief, target, mp.sigmoid(log_odds)).kl(belief)
-        return mp.log(moved / (farthest - moved) / (m * surprise))
+        return mp.log(moved / (farthest - moved) * (farthest - bound) / bound)
 
     near = mp.zero
     side = mp.sign(gap(near))
@@ -58,10 +63,10 @@ def smile_gamma(belief, target, m):
     return mp.sigmoid(mp.findroot(gap, (near, far), solver="anderson", tol=1e-35, maxsteps=200))
 
 
-def run(priors, sites, trials, rule, parameter=None, reference="flat", hold=lambda block: block):
+def run(priors, sites, trials, rule, parameter=None, reference="flat", hold=_exactly):
     """A dict of outputs for each trial, without those that the trial leaves undefined.
 
-    `reference=None` leaves out the scaled likelihood. `hold` stands for storing a block between trials.
+    `hold` stands for storing a block between trials, or SMiLe's bound.
     """
     priors = [hold(prior) for prior in priors]
     blocks, rows = priors, []
@@ -73,14 +78,14 @@ def run(priors, sites, trials, rule, parameter=None, reference="flat", hold=lamb
             row["prediction"] = trial.likelihood.prediction(blocks[trial.block])
         if trial.observed:
             prior, belief = priors[trial.block], blocks[trial.block]
-            after, measures = _update(prior, belief, trial.likelihood, rule, parameter, reference)
+            after, measures = _update(prior, belief, trial.likelihood, rule, parameter, reference, hold)
             blocks = [hold(after) if block is belief else block for block in blocks]
             row |= measures
         rows.append(row | _describe(blocks, sites, ""))
     return rows
 
 
-def _update(prior, belief, likelihood, rule, parameter, reference):
+def _update(prior, belief, likelihood, rule, parameter, reference, hold):
     after = bayes = posterior(belief, likelihood)
     shannon = -log_evidence(belief, likelihood)
     row = {
@@ -89,11 +94,10 @@ def _update(prior, belief, likelihood, rule, parameter, reference):
         "bayesian_reverse": belief.kl(bayes),
         "log_bayes_factor": log_evidence(prior, likelihood) + shannon,
     }
-    if reference:
-        target = scaled_likelihood(prior, likelihood, reference)
-        row["confidence_corrected"] = belief.kl(target)
+    target = scaled_likelihood(prior, likelihood, reference)
+    row["confidence_corrected"] = belief.kl(target)
     if rule in ("Delta", "SMiLe"):
-        row["gamma"] = parameter if rule == "Delta" else smile_gamma(belief, target, parameter)
+        row["gamma"] = parameter if rule == "Delta" else smile_gamma(belief, target, parameter, hold)
         after = between(belief, target, row["gamma"])
 
     prediction = likelihood.prediction(belief)
