@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from surprise_ppl.drivers.summarise import summarise
     from surprise_ppl.drivers.trajectory import trajectory
     from surprise_ppl.errors import InputError
-    from surprise_ppl.experiments.loading import load
+    from surprise_ppl.experiments.runs import load
     from surprise_ppl.sampling.batch.surprise import surprise
     from surprise_ppl.sampling.beliefs.check import check_engine
     from surprise_ppl.sampling.beliefs.draws import belief_draws
@@ -29,7 +29,7 @@ _HOMES = {
     "belief_draws": "sampling.beliefs.draws",
     "check_engine": "sampling.beliefs.check",
     "fixed": "drivers.parameters",
-    "load": "experiments.loading",
+    "load": "experiments.runs",
     "observe": "drivers.observe",
     "read_trials": "data",
     "surprise": "sampling.batch.surprise",

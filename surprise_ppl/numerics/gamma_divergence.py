@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from surprise_ppl.numerics.lanes import held
 from surprise_ppl.numerics.log_gamma import STIRLING, Pair
 from surprise_ppl.numerics.series import divided_differences, horner, is_near_one, log_gap, log_gap_series
 
@@ -64,11 +65,13 @@ def gamma_divergence(shape: Pair, rate: Pair) -> Array:
     first, second, step = shape.first + expansion.shift, shape.second + expansion.shift, shape.step
     per_second, per_rate = 1 / second, 1 / rate.first
     rate_change, rate_ratio = rate.step * per_rate, rate.second * per_rate
+    rate_gap = expansion.shift * log_gap(rate_change, rate_ratio)
+    if rate_gap.size < step.size:
+        rate_change, rate_ratio, rate_gap = held((rate_change, rate_ratio, rate_gap))
 
     # Both spellings are equal on paper. The one with the smaller shape cancels less.
     drift = jnp.where(step > 0, rate_change * first - step, rate_change * second - rate_ratio * step)
-    means = second * log_gap(drift * per_second, rate_ratio * first * per_second)
-    means -= expansion.shift * log_gap(rate_change, rate_ratio)
+    means = second * log_gap(drift * per_second, rate_ratio * first * per_second) - rate_gap
 
     slope, bend, ratio = _product_terms(expansion, shape.first, shape.second)
     linear, quadratic, near = step * slope, step * step * bend, is_near_one(ratio)

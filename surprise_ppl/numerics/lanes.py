@@ -11,6 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
+def held[Tree](values: Tree) -> Tree:
+    """Computed once and stored. XLA would otherwise repeat a lane's work for each class that uses it."""
+    return lax.optimization_barrier(values)
+
+
 def total(values: Array) -> Array:
     """The sum over the first axis."""
     if len(values) == 1:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.interface import BELIEF, SCALED_LIKELIHOOD, Blend, Encounter, on_path
+from surprise_ppl.numerics.lanes import held
 
 _MOST_STEPS = 60
 
@@ -78,4 +79,6 @@ def bounded_step(encounter: Encounter, m: Array) -> Blend:
     start = lax.stop_gradient(jnp.where(solved, target_odds * most / surprise, 1))
     odds = lax.custom_root(excess, start, solve, lambda slope, change: change / slope(jnp.ones_like(change)))
     point = _at(odds)
-    return on_path(jnp.where(solved, point.likelihood, jumps), jnp.where(solved, point.belief, stays))
+    return on_path(
+        *held((jnp.where(solved, point.likelihood, jumps), jnp.where(solved, point.belief, stays)))
+    )

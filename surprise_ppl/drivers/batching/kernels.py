@@ -63,12 +63,5 @@ def _sharded(run: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=256)
 def kernels(plan: Plan, devices: Devices) -> Kernels:
-    """`advance` takes data and gives outputs with lanes first, as the caller stores them."""
-    tile = _sharded(functools.partial(_tile, plan), devices)
-
-    def advance(setup: scan.Setup, belief: Belief, trials: Mapping[str, jax.Array]) -> Any:
-        belief, outputs, faults = tile(setup, belief, _lanes_last(trials))
-        return belief, _lanes_first(outputs), faults
-
-    begin = _sharded(functools.partial(scan.begin, plan), devices)
+    begin, advance = (_sharded(functools.partial(run, plan), devices) for run in (scan.begin, _tile))
     return Kernels(jax.jit(begin), jax.jit(advance, compiler_options=_COMPILER_OPTIONS))

@@ -120,7 +120,12 @@ class Tiles:
                 width, height = real.stop - real.start, trials.stop - trials.start
                 if sink:
                     sink.take(
-                        real, trials, {name: np.asarray(v)[:width, :height] for name, v in outputs.items()}
+                        real,
+                        trials,
+                        {
+                            name: np.moveaxis(np.asarray(v), -1, 0)[:width, :height]
+                            for name, v in outputs.items()
+                        },
                     )
                 self.progress(width * height)
                 if self._stop.is_set():
@@ -130,10 +135,9 @@ class Tiles:
     def _data(self, lanes: np.ndarray, trials: slice) -> dict[str, np.ndarray]:
         data, height = {}, trials.stop - trials.start
         for name, (values, of_lane) in self.lanes.trials.items():
-            data[name] = values[of_lane[lanes], trials].astype(float, copy=False)
-            if height < self._height:
-                rest = np.full((len(lanes), self._height - height, *values.shape[2:]), np.nan)
-                data[name] = np.concatenate([data[name], rest], axis=1)
+            data[name] = np.empty((self._height, *values.shape[2:], len(lanes)))
+            data[name][:height] = np.moveaxis(values[of_lane[lanes], trials], 0, -1)
+            data[name][height:] = np.nan
         return data
 
     @staticmethod

@@ -11,7 +11,7 @@ from jax import Array
 from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.lanes import anywhere, difference, linear_combination, one_hot, select, total
+from surprise_ppl.numerics.lanes import anywhere, difference, held, linear_combination, one_hot, select, total
 
 _FEW_BLOCKS = 32
 _OVERFLOW = Fault(
@@ -39,7 +39,7 @@ def _take_blocks[Tree](tree: Tree, block: Array) -> Tree:
         if len(block) == 1 and leaf.shape[-2] <= _FEW_BLOCKS:  # selecting vectorises, and gathering does not
             flags = one_hot(block[0], leaf.shape[-2])
             parts = [jnp.where(flag, leaf[..., at : at + 1, :], 0) for at, flag in enumerate(flags)]
-            return jax.lax.optimization_barrier(sum(parts[1:], parts[0]))
+            return held(sum(parts[1:], parts[0]))
         index = block.reshape((1,) * (leaf.ndim - 2) + block.shape)
         return jnp.take_along_axis(leaf, index, axis=-2, mode="clip")
 
@@ -118,7 +118,7 @@ class ConjugateEncounter:
         if fixed and (first, second) in self._known_divergences:
             return self._known_divergences[first, second]
         blocks = self._density(first).divergence(self._density(second), self._step(first, second))
-        divergence = jnp.maximum(total(blocks), 0)
+        divergence = held(jnp.maximum(total(blocks), 0))
         if fixed:
             self._known_divergences[first, second] = divergence
         return divergence
@@ -161,7 +161,8 @@ class ConjugateEncounter:
         changed = self._read
         if self._focused:
             changed &= one_hot(self._likelihoods[0].block[0], self._pairing.blocks)
-        return select(changed, centred(self._density(blend), self._belief.origin), self.before)
+        moved = centred(self._density(blend), self._belief.origin)
+        return select(*held((changed, moved)), self.before)
 
     def gap(self, first: Array, second: Array) -> Array:
         return first - second
