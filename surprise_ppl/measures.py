@@ -101,15 +101,14 @@ def prediction(update: Update) -> Array:
 
 @_measure("x - prediction", "observation", per_outcome=True)
 def prediction_error(update: Update) -> Array:
-    return update.encounter.gap(update.encounter.outcome(), prediction(update))
+    return update.encounter.prediction_error()
 
 
 @_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True)
 def learning_rate(update: Update) -> Array:
     error = prediction_error(update)
     defined = (error != 0) & jnp.isfinite(error)
-    change = update.encounter.gap(update.encounter.prediction(update.blend), prediction(update))
-    change = jnp.where(defined, change, 0)
+    change = jnp.where(defined, update.encounter.prediction_change(update.blend), 0)
     return jnp.where(defined, change / jnp.where(defined, error, 1), jnp.nan)
 
 

@@ -69,9 +69,6 @@ class Encounter(Protocol):
     def effective_sample_size(self, blend: Blend) -> Array:
         """Of the worst served of the densities that this trial uses. Only engines that sample are asked."""
 
-    def gap(self, first: Array, second: Array) -> Array:
-        """first − second for values like the observation, the short way round if they are angles."""
-
     def log_evidence(self) -> Array:
         """log P(x; belief)."""
 
@@ -87,8 +84,11 @@ class Encounter(Protocol):
     def prediction(self, blend: Blend) -> Array:
         """The mean of this trial's observation under the blend."""
 
-    def outcome(self) -> Array:
-        """The observation, in the prediction's shape."""
+    def prediction_error(self) -> Array:
+        """The observation less the belief's prediction, the short way round if they are angles."""
+
+    def prediction_change(self, blend: Blend) -> Array:
+        """The blend's prediction less the belief's, which subtracting them would lose at large counts."""
 
     def adopt(self, blend: Blend) -> Belief:
         """The blend as the next belief."""
@@ -140,6 +140,10 @@ class Engine(Protocol):
     @property
     def vectorised(self) -> bool:
         """Whether lanes advance together. If not, it is given one lane, and its beliefs have no lane axis."""
+
+    @property
+    def blocks(self) -> int:
+        """How many parts of the latent it can update apart."""
 
     @property
     def islands(self) -> int:

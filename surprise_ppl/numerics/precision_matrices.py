@@ -89,6 +89,13 @@ def is_positive_definite(matrix: Array) -> Array:
     return least > 64 * len(matrix) * jnp.finfo(matrix.dtype).eps
 
 
+def least_pivot(matrix: Array) -> Array:
+    """The smallest share of a diagonal entry that is left after eliminating the others before it."""
+    if len(matrix) == 1:
+        return jnp.ones(matrix.shape[2:])
+    return (_diagonal(_factor(matrix)) ** 2 / _diagonal(_stacked(matrix))).min(axis=-1)
+
+
 def width_divergence(precision: Pair) -> Array:
     """KL(first ‖ second) between Gaussians with the same mean."""
     if len(precision.first) == 1:

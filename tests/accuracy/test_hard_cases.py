@@ -35,24 +35,15 @@ def test_a_confident_prior_as_the_reference():
     assert_as_promised("Variance", "SMiLe", 1, "prior", *(({"shape": 1e8, "rate": 3e8}, t) for t in trials))
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="With an unknown variance, data d noise sds from the belief's mean leave an error of 1e-16·d² in "
-    "the sum of squares. That shows under a very vague prior, or in a batch's flat scaled likelihood.",
-)
 def test_an_unknown_variance_far_from_a_vague_prior():
     params = {"prior_mean": 0, "prior_sd": 1e6, "prior_noise": 1, "noise_trials": 4}
     assert_as_promised("UnknownVariance", "Bayes", 0, "prior", (params, {"x": [1e5 + 0.3, 1e5 - 0.9]}))
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="Until the data have fixed every coefficient, a prior r times wider than the noise leaves an "
-    "error of 1e-16·r² in the precision matrix.",
-)
-def test_regression_from_a_very_vague_prior():
-    params = {"prior_mean": np.zeros(3), "prior_sd": 1e6, "noise": 1}
+def test_regression_from_a_vague_prior_is_accurate_or_refused():
+    """Until the data fix every coefficient, a prior r times wider than the noise costs 1e-16·r²."""
+    params = {"prior_mean": np.zeros(3), "prior_sd": 100, "noise": 1}
     trials = {"x": [0.3, -0.9], "features": [[0.7, -1.1, 0.4], [0.2, 0.9, 1.3]]}
     assert_as_promised("Regression", "Bayes", 0, "prior", (params, trials))
+    with pytest.raises(ValueError, match=r"less vague prior.*trial 0"):
+        assert_as_promised("Regression", "Bayes", 0, "prior", (params | {"prior_sd": 1e6}, trials))

@@ -15,12 +15,15 @@ import numpy as np
 from surprise_ppl.drivers.batching.devices import Devices
 from surprise_ppl.drivers.batching.kernels import kernels
 from surprise_ppl.drivers.batching.sinks import Arrays, Totals
-from surprise_ppl.drivers.batching.tiles import SHORTEST_TILE, FaultFound, Tiles, best_width
+from surprise_ppl.drivers.batching.tiles import FaultFound, Tiles, best_width
 from surprise_ppl.drivers.lanes import Lanes, Rows
 from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.engines.interface import Belief
 
 _SHORTEST_PIECE = 1024
+_RUN_UP = 160  # trials for each block
+_HEIGHT = 256
+_WHOLE_VECTORS = 16  # lanes
 _FEWEST_PIECES = 4
 _ATTEMPTS = 3
 
@@ -32,15 +35,20 @@ def run_in_pieces[Held: (Arrays, Totals)](
 ) -> Held | None:
     """The outputs, or None if the sequences have to be run whole."""
     room = devices.threads * len(devices.members) * best_width(plan, devices) // lanes.count
-    count = min(lanes.length // _SHORTEST_PIECE, room)
-    if not (lanes.rule.forgets and plan.engine.vectorised) or count < _FEWEST_PIECES:
+    if not (lanes.rule.forgets and plan.engine.vectorised):
         return None
-    length = math.ceil(lanes.length / count / (2 * SHORTEST_TILE)) * 2 * SHORTEST_TILE
+    # A trial refreshes one block, so many blocks remember for many times as long.
+    run_up = _rounded_up(_RUN_UP * plan.engine.blocks, _HEIGHT)
+    count = min(lanes.length // max(_SHORTEST_PIECE, run_up), room)
+    if count < _FEWEST_PIECES:
+        return None
+    vector = max(1, _WHOLE_VECTORS // lanes.count)
+    length = _rounded_up(lanes.length / (count // vector * vector or count), _HEIGHT)
     count = math.ceil(lanes.length / length)
     pieces = _cut(lanes, count, length)
-    tiles = Tiles(plan, pieces, devices, lambda _: None)
+    tiles = Tiles(plan, pieces, devices, lambda _: None, least_height=_HEIGHT)
     is_first = np.arange(pieces.count) % count == 0
-    prior, faults = kernels(plan, Devices(devices.members[:1])).begin(pieces.setup())
+    prior, faults = jax.device_get(kernels(plan, Devices(devices.members[:1])).begin(pieces.setup()))
     if np.any(faults.codes):
         return None
 
@@ -53,7 +61,7 @@ def run_in_pieces[Held: (Arrays, Totals)](
         return jax.tree.map(from_predecessor, prior, *ends)
 
     try:
-        starts = handed_on(tiles.run(None, prior, first_trial=length - max(2 * SHORTEST_TILE, length // 8)))
+        starts = handed_on(tiles.run(None, prior, first_trial=length - max(run_up, length // 8)))
         for _ in range(_ATTEMPTS):
             sink = new_sink(pieces.count, length)
             used, starts = starts, handed_on(tiles.run(sink, starts))
@@ -63,6 +71,10 @@ def run_in_pieces[Held: (Arrays, Totals)](
     except FaultFound:
         pass  # the whole run will find the first one
     return None
+
+
+def _rounded_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
 
 
 def _cut(lanes: Lanes, count: int, length: int) -> Lanes:

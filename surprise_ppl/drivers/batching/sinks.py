@@ -56,9 +56,14 @@ class Arrays:
         with self._lock:
             if not self.outputs:
                 require_arrays_fit(total_bytes(outputs, *self._shape))
-                self.outputs = {name: np.empty(self._shape + v.shape[2:]) for name, v in outputs.items()}
+                self.outputs = {name: self._empty(values.shape[2:]) for name, values in outputs.items()}
         for name, values in outputs.items():
             self.outputs[name][lanes, trials] = values
+
+    def _empty(self, event_shape: tuple[int, ...]) -> np.ndarray:
+        """Lanes are innermost in memory, as they are in a tile, which saves transposing every output."""
+        lanes, trials = self._shape
+        return np.moveaxis(np.empty((trials, *event_shape, lanes)), -1, 0)
 
     def join(self, lanes: int, trials: int) -> None:
         """Put consecutive lanes, which held pieces of one sequence, end to end."""

@@ -7,7 +7,7 @@ shape is one of a few, so data of a new length seldom compile anything.
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +24,6 @@ from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.engines.interface import Belief
 
 _VECTOR = 8
-SHORTEST_TILE = 128
 # How many numbers a device's beliefs hold in one trial of a tile, and in the whole tile.
 _CPU_BUDGETS = (2**11, 2**19)
 _ACCELERATOR_BUDGETS = (2**22, 2**27)
@@ -44,6 +43,12 @@ def _belief_size(plan: Plan) -> int:
     return 2 * sum(math.prod(site.shape) for site in plan.program.latents)
 
 
+def _numbers_read(plan: Plan) -> int:
+    """On one trial, or reported for it."""
+    whole = any(measure.site for measure in plan.measures.values())
+    return _belief_size(plan) // (1 if whole else plan.engine.blocks)
+
+
 def best_width(plan: Plan, devices: Devices) -> int:
     """How many lanes a device should have in a tile, given enough of them."""
     if not plan.engine.vectorised:
@@ -59,6 +64,7 @@ class Tiles:
     lanes: Lanes
     devices: Devices
     progress: Callable[[int], None]  # told of each tile's number of trial updates
+    least_height: int = 128  # unless the cache is too small
     _stop: threading.Event = field(default_factory=threading.Event)
 
     @functools.cached_property
@@ -66,7 +72,7 @@ class Tiles:
         shards, threads = len(self.devices.members), self.devices.threads
         count = math.ceil(self.lanes.count / shards)
         groups = math.ceil(count / best_width(self.plan, self.devices))
-        if count >= 2 * _VECTOR * threads:
+        if count > _VECTOR * threads:
             groups = math.ceil(groups / threads) * threads
         width = math.ceil(count / groups)
         return shards * (_power_of_two(width) if width < _VECTOR else math.ceil(width / _VECTOR) * _VECTOR)
@@ -79,8 +85,8 @@ class Tiles:
         budget = (_CPU_BUDGETS if self.devices.is_cpu else _ACCELERATOR_BUDGETS)[1] * len(
             self.devices.members
         )
-        fitting = _power_of_two(budget / (self._width * max(_belief_size(self.plan), events)))
-        return min(fitting, _power_of_two(max(SHORTEST_TILE, self.lanes.length / 16)))
+        fitting = _power_of_two(budget / (self._width * max(_numbers_read(self.plan), events)))
+        return min(fitting, _power_of_two(max(self.least_height, self.lanes.length / 16)))
 
     def run(self, sink: Sink | None, start: Belief | None = None, first_trial: int = 0) -> list[Belief]:
         """Each group of lanes' final belief, if `start` gives the first. Raises `FaultFound`."""
@@ -101,7 +107,6 @@ class Tiles:
         if self._stop.is_set():
             return None
         lanes = np.minimum(np.arange(first_lane, first_lane + self._width), self.lanes.count - 1)
-        real = slice(first_lane, min(first_lane + self._width, self.lanes.count))
         begin, advance = kernels(self.plan, self.devices)
         # Both settings are local to a thread.
         with jax.enable_x64(True), jax.default_device(self.devices.members[0]):
@@ -113,24 +118,37 @@ class Tiles:
                 )
             else:
                 belief = jax.tree.map(lambda leaf: leaf[..., lanes], start)
+            # Each tile is sent off before the last one is collected, so that the device never waits.
+            unread = None
             for begins in range(first_trial, self.lanes.length, self._height):
                 trials = slice(begins, min(begins + self._height, self.lanes.length))
-                belief, outputs, faults = advance(setup, belief, self._data(lanes, trials))
-                self._check(faults, lanes, begins)
-                width, height = real.stop - real.start, trials.stop - trials.start
-                if sink:
-                    sink.take(
-                        real,
-                        trials,
-                        {
-                            name: np.moveaxis(np.asarray(v), -1, 0)[:width, :height]
-                            for name, v in outputs.items()
-                        },
-                    )
-                self.progress(width * height)
+                belief, *results = advance(setup, belief, self._data(lanes, trials))
+                if unread:
+                    unread()
+                unread = functools.partial(self._collect, sink, lanes, trials, *results)
                 if self._stop.is_set():
-                    break
+                    return None
+            if unread:
+                unread()
         return None if start is None else belief
+
+    def _collect(
+        self,
+        sink: Sink | None,
+        lanes: np.ndarray,
+        trials: slice,
+        outputs: Mapping[str, jax.Array],
+        faults: scan.Faults,
+    ) -> None:
+        self._check(faults, lanes, trials.start)
+        width, height = lanes[-1] + 1 - lanes[0], trials.stop - trials.start
+        if sink:
+            real = {name: np.asarray(values)[:height, ..., :width] for name, values in outputs.items()}
+            lanes_first = {
+                name: values.transpose(-1, *range(values.ndim - 1)) for name, values in real.items()
+            }
+            sink.take(slice(int(lanes[0]), int(lanes[-1]) + 1), trials, lanes_first)
+        self.progress(int(width * height))
 
     def _data(self, lanes: np.ndarray, trials: slice) -> dict[str, np.ndarray]:
         data, height = {}, trials.stop - trials.start

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from surprise_ppl.engines.conjugate.families.gaussian import Gaussian, GaussianGamma
 from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
@@ -16,6 +17,10 @@ from surprise_ppl.numerics.lanes import anywhere, difference, held, linear_combi
 _FEW_BLOCKS = 32
 _OVERFLOW = Fault(
     "The belief can't be held in floating point after this trial. Rescale the data or the prior"
+)
+_ILL_CONDITIONED = Fault(
+    "The belief is over 100,000 times narrower in one direction than in another, or that far from the data, "
+    "which floating point can't hold accurately. Use a less vague prior, or centre and scale the covariates"
 )
 
 
@@ -62,8 +67,10 @@ class ConjugateEncounter:
         self._belief = self._in_view(belief)
         self._known_divergences: dict[tuple[Blend, Blend], Array] = {}
 
+        if isinstance(self._belief.density, GaussianGamma):
+            self._belief = self._about_the_better_origin(self._belief)
         density, origin = self._belief
-        self._statistic = self._summed(lambda part: part.statistic(self._for_elements(origin, part)))
+        self._statistic = self._statistic_about(origin)
         self._read = self._summed(lambda part: jnp.ones(part.block.shape)) > 0
         # Where there is nothing to learn, or no scaled likelihood, the belief stands in for the other
         # densities. Blocks that were not read then stay as they are, and all that is computed is finite.
@@ -73,6 +80,20 @@ class ConjugateEncounter:
         proper = self._read if reference == "prior" else jax.lax.stop_gradient(scaled).is_proper()
         self.improper = anywhere(self._read & ~proper)
         self._scaled = select(self._read & proper, scaled, density)
+        # The statistic comes last, or a prior of many counts would round it away.
+        path = linear_combination((1, difference(base, density)), (1, self._statistic))
+        self._path = select(self._read & proper, path, jax.tree.map(jnp.zeros_like, path))
+
+    def _statistic_about(self, origin: Array | None) -> Any:
+        return self._summed(lambda part: part.statistic(self._for_elements(origin, part)))
+
+    def _about_the_better_origin(self, belief: Belief) -> Belief:
+        """A sum of squares cancels far from its mean. From a vague belief, the posterior's mean is nearer."""
+        posterior = linear_combination((1, belief.density), (1, self._statistic_about(belief.origin)))
+        shifted = centred(posterior, belief.origin).origin
+        better = about(belief, shifted).retained() > 100 * posterior.retained()
+        origin = jnp.where(better, shifted, belief.origin)  # type: ignore[arg-type]
+        return Belief(about(belief, origin), origin)
 
     def _in_view(self, belief: Belief) -> Belief:
         return _take_blocks(belief, self._likelihoods[0].block) if self._focused else belief
@@ -110,7 +131,7 @@ class ConjugateEncounter:
         return linear_combination(
             (second.surplus - first.surplus, self._statistic),
             (second.prior - first.prior, difference(self._prior, self._belief.density)),
-            (second.reference - first.reference, difference(self._scaled, self._belief.density)),
+            (second.reference - first.reference, self._path),
         )
 
     def divergence(self, first: Blend, second: Blend) -> Array:
@@ -124,7 +145,7 @@ class ConjugateEncounter:
         return divergence
 
     def curvature(self, point: Blend) -> Array:
-        return total(self._density(point).curvature(difference(self._scaled, self._belief.density)))
+        return total(self._density(point).curvature(self._path))
 
     @cached_property
     def _log_evidence(self) -> Array:
@@ -153,9 +174,20 @@ class ConjugateEncounter:
         part, belief = self._likelihoods[0], self._belief._replace(density=self._density(blend))
         return self._in_site_shape(part.prediction(self._for_elements(belief, part)))
 
-    def outcome(self) -> Array:
-        site = self._sites[0]
-        return self._in_site_shape(self._likelihoods[0].outcome(by_element(self._trial.outcome(site), site)))
+    def prediction_error(self) -> Array:
+        site, part = self._sites[0], self._likelihoods[0]
+        value = by_element(self._trial.outcome(site), site)
+        return self._in_site_shape(part.prediction_error(self._for_elements(self._belief, part), value))
+
+    def prediction_change(self, blend: Blend) -> Array:
+        # Add what is small: the step if the belief may be near the scaled likelihood, else the rest.
+        if self._reference == "prior":
+            added, dropped = self._step(BELIEF, blend), jnp.zeros(())
+        else:
+            added, dropped = self._density(blend._replace(belief=0)), jnp.add(blend.prior, blend.reference)
+        part = self._likelihoods[0]
+        densities = self._for_elements((self._belief, self._density(blend), added), part)
+        return self._in_site_shape(part.prediction_change(*densities, dropped))
 
     def adopt(self, blend: Blend) -> Belief:
         changed = self._read
@@ -164,15 +196,19 @@ class ConjugateEncounter:
         moved = centred(self._density(blend), self._belief.origin)
         return select(*held((changed, moved)), self.before)
 
-    def gap(self, first: Array, second: Array) -> Array:
-        return first - second
-
     def effective_sample_size(self, blend: Blend) -> Array:
         return jnp.asarray(jnp.inf)
 
     def findings(self, blend: Blend) -> list[Finding]:
         found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
-        broken = jnp.stack(
-            [anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(self._density(blend))]
-        ).any(axis=0)
-        return [(fault, flag & self._trial.observed) for fault, flag in (*found, (_OVERFLOW, broken))]
+        density = self._density(blend)
+        found.append(
+            (
+                _OVERFLOW,
+                jnp.stack([anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(density)]).any(axis=0),
+            )
+        )
+        if isinstance(density, Gaussian | GaussianGamma):
+            least = float(jnp.finfo(jnp.result_type(float)).eps) ** 0.625  # 10⁻¹⁰, which leaves six digits
+            found.append((_ILL_CONDITIONED, anywhere(~(jax.lax.stop_gradient(density).retained() > least))))
+        return [(fault, flag & self._trial.observed) for fault, flag in found]

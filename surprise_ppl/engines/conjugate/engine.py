@@ -13,8 +13,8 @@ from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.lanes import difference, linear_combination, total
 
-# Two beliefs this close differ by about 10⁻¹³ of their width.
-_NEGLIGIBLE_DIVERGENCE = 1e-26
+# Two beliefs this close differ by about 10⁻¹² of their width.
+_NEGLIGIBLE_DIVERGENCE = 1e-24
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class ConjugateEngine:
     @property
     def class_axes(self) -> Mapping[str, bool]:
         return self.pairing.class_axes
+
+    @property
+    def blocks(self) -> int:
+        return self.pairing.blocks
 
     @property
     def refusals(self) -> Mapping[str, str]:

@@ -45,9 +45,13 @@ class Likelihood:
         """E x. An event's axis comes before the elements'."""
         raise NotImplementedError
 
-    def outcome(self, value: Array) -> Array:
-        """The site's value in the form of the prediction."""
-        return value
+    def prediction_error(self, belief: Belief, value: Array) -> Array:
+        """x − E x. `value` is the site's, with NaN where it carries no weight."""
+        return value - self.prediction(belief)
+
+    def prediction_change(self, belief: Belief, moved: Any, added: Any, dropped: Array | float) -> Array:
+        """E x under `moved` less that under the belief, where moved = (1 − dropped)·belief + added."""
+        raise NotImplementedError
 
     def findings(self) -> list[Finding]:
         return []

@@ -143,7 +143,13 @@ class NodeEncounter:
             return value
         return jnp.moveaxis(jnp.where(jnp.isnan(value), jnp.nan, one_hot(value, shape[-1])), 0, -2)
 
-    def gap(self, first: Array, second: Array) -> Array:
+    def prediction_error(self) -> Array:
+        return self._gap(self.outcome(), self.prediction(BELIEF))
+
+    def prediction_change(self, blend: Blend) -> Array:
+        return self._gap(self.prediction(blend), self.prediction(BELIEF))
+
+    def _gap(self, first: Array, second: Array) -> Array:
         circle = self._circle()
         return wrapped(first - second, circle[0], -circle[0] / 2) if circle else first - second
 

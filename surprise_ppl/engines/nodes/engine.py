@@ -20,6 +20,7 @@ class NodeEngine:
     reason: str  # why it was chosen
     fallback: Engine | None
     vectorised = False
+    blocks = 1
 
     @property
     def flat_is_improper(self) -> bool:
@@ -46,7 +47,7 @@ class NodeEngine:
         return slot == latent.value
 
     @cached_property
-    def _blocks(self) -> str | None:
+    def _site_of_blocks(self) -> str | None:
         """A plate of independent latents, among which an argument chooses."""
         program = self.space.program
         for step in program.graph.steps:
@@ -68,9 +69,9 @@ class NodeEngine:
     @cached_property
     def refusals(self) -> Mapping[str, str]:
         found, sites, observed = {}, self.space.sites, self.space.program.observed[0]
-        if self._blocks:
+        if self._site_of_blocks:
             found["confidence_corrected"] = (
-                f"each trial reads one block of site {self._blocks!r}, and only the conjugate engine can "
+                f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate engine can "
                 "treat blocks apart. Use Bayes or Leaky, or give each block a sequence of its own"
             )
         if density_of(observed).get("mean") is None:

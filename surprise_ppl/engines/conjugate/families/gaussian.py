@@ -29,6 +29,10 @@ class Gaussian(NamedTuple):
     def is_proper(self) -> Array:
         return matrices.is_positive_definite(self.precision)
 
+    def retained(self) -> Array:
+        """The share of a number that survives the worst cancellation in using these coordinates."""
+        return matrices.least_pivot(self.precision)
+
     def divergence(self, second: Self, step: Self, sharpness: Array | float = 1) -> Array:
         widths = matrices.width_divergence(Pair(self.precision, second.precision, step.precision))
         return widths + 0.5 * sharpness * quadratic(second.precision, second.offset() - self.offset())
@@ -72,6 +76,9 @@ class GaussianGamma(NamedTuple):
     def recentred(self, shift: Array) -> "GaussianGamma":
         change = 0.5 * quadratic(self.location.precision, shift) - dot(self.location.pull, shift)
         return GaussianGamma(self.location.recentred(shift), self.shape, self.spread + change)
+
+    def retained(self) -> Array:
+        return jnp.minimum(self.location.retained(), self.noise().rate / self.spread)
 
     def is_proper(self) -> Array:
         scattered = self.noise().rate > 64 * jnp.finfo(self.spread.dtype).eps * self.spread

@@ -83,9 +83,6 @@ class _Categorical(_Counts):
         concentration = self.by_outcome(belief.density).concentration
         return -jnp.log1p(total(concentration * (1 - self.counts)) / total(concentration * self.counts))
 
-    def outcome(self, value: Array) -> Array:
-        return jnp.where(jnp.isnan(value), jnp.nan, self.reported(self.counts))
-
 
 class _Bernoulli(_Categorical):
     binary = True
