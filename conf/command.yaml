@@ -2,12 +2,13 @@
 defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
+  - override hydra/sweeper: fusing
 
 hydra:
   run:
     dir: runs/${now:%Y-%m-%d_%H%M%S_%f}
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H%M%S_%f}
+    dir: runs/sweep  # to which the command adds a hash of its arguments
   output_subdir: null
   callbacks:
     folders:
@@ -25,6 +26,10 @@ hydra:
             your own table, glob or BIDS folder; omitted scales are estimated and printed
         surprise-ppl rule=smile 'rule.m=[0.03,0.1,0.3]' units=bits
             a list is swept
+        surprise-ppl -m rule=smile,delta rule.m=0.01,0.1,1 rule.rate=0.2,0.6 'seed=range(20)'
+            a sweep with a report; the same command resumes it
+        surprise-ppl job=diagnose observer=student_t dataset.trials=100
+            the engine's belief checked against NUTS
         surprise-ppl observer=custom observer.model=models.py:helicopter observer.noise=10
             your own NumPyro function
         surprise-ppl runs/mine/config.yaml
@@ -37,8 +42,12 @@ hydra:
         observer.NAME     any argument of the observer; '{fixed:[1,2,3]}' holds a vector
         dataset.NAME      for a table: path, columns, groups, where, recode, categories,
                           sheet, header, footer, decimal, blank_rows
-        outputs, reference, units, engine, seed   as in sp.observe
+        engine.NAME       tolerance and boxes of grid; draws of particles
+        outputs, reference, units, device, seed   as in sp.observe
+        job.stream=true   write outputs to disk as they come; job=summarise keeps only means
+        hydra/launcher    for -m: parallel, slurm, slurm_gpu
         hydra.run.dir     the run's folder; by default a new one under runs/
 
-      --cfg job prints every setting without running. -m runs a job for each of KEY=a,b,c.
+      --cfg job prints every setting without running.
+      -m sweeps KEY=a,b,c, range(START,STOP,STEP), linspace(FIRST,LAST,COUNT) and geomspace(...).
       --hydra-help lists Hydra's other flags.

@@ -1,6 +1,8 @@
 """From what the user typed to what Hydra is given."""
 
+import math
 import re
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -15,12 +17,17 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.experiments.groups import GROUPS
 
 _DEMONSTRATION = "experiment=smile_vs_delta"
-_VARIES_DEMONSTRATION = re.compile(r"\+*(hydra[./]|dataset\.|job\.|save\.|seed=|units=)")
+_VARIES_DEMONSTRATION = re.compile(r"\+*(hydra[./]|dataset\.|job\.|save\.|seed=|units=|device=)")
+_SAYS_WHERE_TO_RUN = re.compile(r"\+*(hydra[./](?!sweeper\.params)|device=)")
+_SPACED = re.compile(r"(lin|geom)space\((.*)\)")
+_SPACED_DIGITS = 6  # few enough to retype in `.sel`
+
+typed_command = ContextVar("typed_command", default="surprise-ppl")
 
 
 class Arguments(NamedTuple):
     for_hydra: list[str]
-    swept_options: dict[str, list[str]]  # of the groups that a multirun sweeps
+    identity: list[str]  # the same for every way to type, and to launch, the same work
 
 
 def read_arguments(typed: list[str]) -> Arguments:
@@ -32,20 +39,16 @@ def read_arguments(typed: list[str]) -> Arguments:
     options = parser.parse_intermixed_args(typed)
     flags = [word for word in typed if word not in options.overrides]
     words = list(options.overrides)
-    is_configured = options.config_name or options.multirun
+    config = [options.config_name] if options.config_name else []
     if words and "=" not in words[0] and words[0].endswith(".yaml"):
-        flags += _config_flags(Path(words.pop(0)))
-        is_configured = True
-    if not is_configured and all(map(_VARIES_DEMONSTRATION.match, words)):
+        config = _config_flags(Path(words.pop(0)))
+        flags += config
+    if not (config or options.multirun) and all(map(_VARIES_DEMONSTRATION.match, words)):
         words.insert(0, _DEMONSTRATION)
 
-    overrides = [_override(word) for word in words]
-    swept = {
-        override.key_or_group: list(override.sweep_string_iterator())
-        for override in OverridesParser.create().parse_overrides(overrides)
-        if override.key_or_group in GROUPS and override.is_choice_sweep()
-    }
-    return Arguments([*overrides, *flags], swept)
+    overrides = [as_override(word) for word in words]
+    work = [word.lstrip("+") for word in overrides if not _SAYS_WHERE_TO_RUN.match(word)]
+    return Arguments([*overrides, *flags], [*config, *sorted(work)])
 
 
 def _refuse(message: str) -> NoReturn:
@@ -62,7 +65,7 @@ def _config_flags(file: Path) -> list[str]:
     return ["--config-dir", str(file.parent), "--config-name", file.name]
 
 
-def _override(word: str) -> str:
+def as_override(word: str) -> str:
     """The override with no need for Hydra's `+`, nor for quotes around a path or a column's name."""
     if word.startswith("~") and not word.startswith("~/"):
         return word
@@ -76,6 +79,8 @@ def _override(word: str) -> str:
         key = "++" * bool(dot) + key.lstrip("+")
     elif group == "hydra" and value.startswith("~"):
         value = str(Path(value).expanduser())
+    if spaced := _SPACED.fullmatch(value):
+        return f"{key}=[{','.join(_spaced(word, *spaced.groups()))}]"
     for spelling in (value, QuotedString(value, Quote.single).with_quotes()):
         try:
             OverridesParser.create().parse_override(f"{key}={spelling}")
@@ -87,4 +92,21 @@ def _override(word: str) -> str:
     raise InputError(
         f"Cannot read {word!r}. Write KEY=VALUE, KEY=[a,b] or KEY={{a:b}} as one shell word, with unusual "
         "values in quotes; keys with unusual characters need a YAML file."
+    )
+
+
+def _spaced(word: str, kind: str, arguments: str) -> list[str]:
+    """The values of linspace(first, last, count) or geomspace(first, last, count)."""
+    forward, back = (math.log, math.exp) if kind == "geom" else (float, float)
+    try:
+        first, last, count = arguments.split(",")
+        start, stop, steps = forward(float(first)), forward(float(last)), int(count) - 1
+        values = [back((start * (steps - step) + stop * step) / steps) for step in range(max(steps, 0) + 1)]
+        if steps > 0 and all(map(math.isfinite, values)):
+            return list(dict.fromkeys(f"{value:.{_SPACED_DIGITS}g}" for value in values))
+    except (ValueError, ZeroDivisionError):
+        pass
+    ends = "positive ends" if kind == "geom" else "finite ends"
+    raise InputError(
+        f"Cannot read {word!r}. Write {kind}space(FIRST,LAST,COUNT), with {ends} and a count from 2."
     )

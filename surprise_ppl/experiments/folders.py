@@ -1,4 +1,4 @@
-"""Keeping Hydra, which makes a run's folder before the job starts, from overwriting or littering."""
+"""Keeping Hydra, which makes a run's folder before the job starts, from littering."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,6 @@ class FolderGuard(Callback):
     """Notes which folders are new. Hydra makes the instance, so the notes are kept on the class."""
 
     _new: ClassVar[list[Path]] = []
-    _sweeps: ClassVar[list[Path]] = []
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with reporting_mistakes():
@@ -23,11 +22,7 @@ class FolderGuard(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with reporting_mistakes():
-            folder = Path(str(config.hydra.sweep.dir))
-            if folder.is_dir() and any(folder.iterdir()):
-                raise InputError(f"{folder} is not empty. Choose another hydra.sweep.dir.")
-            self._note(folder)
-            self._sweeps.append(folder.absolute())
+            self._note(Path(str(config.hydra.sweep.dir)))
 
     def _note(self, folder: Path) -> None:
         if folder.is_file():
@@ -37,17 +32,7 @@ class FolderGuard(Callback):
     @classmethod
     def remove_unused(cls) -> None:
         """Removes the new folders that no job wrote to."""
-        for sweep in cls._sweeps:
-            for path in sorted(sweep.rglob("*"), reverse=True):
-                _remove_if_empty(path)
-            if list(sweep.glob("*")) == [sweep / "multirun.yaml"]:
-                (sweep / "multirun.yaml").unlink()
         for folder in cls._new:
-            _remove_if_empty(folder)
+            with suppress(OSError):
+                folder.rmdir()
         cls._new.clear()
-        cls._sweeps.clear()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

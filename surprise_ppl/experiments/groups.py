@@ -13,7 +13,7 @@ from surprise_ppl.errors import InputError, suggest
 # A wheel holds conf/ inside this package. A checkout has it at the top.
 _PACKAGED = Path(__file__).parent / "conf"
 CONF = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
-GROUPS = ("job", "observer", "dataset", "rule", "experiment")
+GROUPS = ("job", "observer", "dataset", "rule", "engine", "experiment")
 HYDRA_SETTINGS = "surprise_ppl_command"
 TARGET = "_target_"
 
@@ -22,16 +22,6 @@ def keys_in(name: str) -> list[str]:
     """The top-level keys of a built-in config, such as "rule/smile". Other names have none."""
     file = CONF / f"{name}.yaml"
     return [str(key) for key in OmegaConf.load(file) if key != "defaults"] if file.is_file() else []
-
-
-def without_foreign_keys(
-    group: str, settings: Mapping[str, Any], chosen: str, swept: Iterable[str]
-) -> dict[str, Any]:
-    """In a sweep over a group, a setting goes only to those options that have it."""
-    if not (own := keys_in(f"{group}/{chosen}")):
-        return dict(settings)
-    foreign = {key for option in swept for key in keys_in(f"{group}/{option}")} - set(own)
-    return {key: value for key, value in settings.items() if key not in foreign}
 
 
 def require_known(group: str, keys: Iterable[str], known: Collection[str], owner: str) -> None:

@@ -1,5 +1,7 @@
 """A user's mistake as one line, in the command's own spelling."""
 
+import errno
+import os
 import re
 import sys
 import traceback
@@ -15,11 +17,17 @@ from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.experiments.groups import GROUPS, keys_in
 
 _MISTAKES = (InputError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TABLE_OPTIONS = "columns|groups|where|recode|categories|sheet|header|footer|decimal|blank_rows"
+_LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit": "slurm"}
 _SPELLINGS = {
     rf"`({_TABLE_OPTIONS})`": r"dataset.\1",
     rf"(?<![\w.])({_TABLE_OPTIONS})=": r"dataset.\1=",
-    r"""(reference|dataset\.\w+)=['"]([\w.,]+)['"]""": r"\1=\2",
+    r"""(reference|engine|dataset\.\w+)=['"]([\w.,]+)['"]""": r"\1=\2",
+    r"with `store`": "with job.stream=true",
+    r"with sp\.summarise": "with job=summarise",
+    r"Use sp\.observe": "Use job=observe",
+    r"`(outputs|seed)`": r"\1",
     r"`params`": "the observer.* settings",
     r"sp\.fixed\(\[\.\.\.\]\)": "{fixed:[...]}",
 }
@@ -41,12 +49,20 @@ def reporting_mistakes() -> Iterator[None]:
 
 
 @contextmanager
-def warnings_at_the_end() -> Iterator[None]:
+def warnings_at_the_end(label: str = "") -> Iterator[None]:
     """Prints each warning once, if the block succeeds. A mistake's line thus stands alone."""
     with warnings.catch_warnings(record=True) as caught:
+        for category in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)  # between libraries, and not for the user to mend
         yield
     for message in dict.fromkeys(str(warning.message) for warning in caught):
-        print(f"warning: {_one_line(message)}", file=sys.stderr)
+        if "persistent compilation cache" not in message:  # without it JAX only compiles again
+            print(f"warning: {label}{_one_line(message)}", file=sys.stderr)
+
+
+def first_line(error: Exception) -> str:
+    """Of an error that is not the user's."""
+    return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
 
 
 def _is_refusal_by_hydra(error: Exception) -> bool:
@@ -65,6 +81,8 @@ def _cause(error: BaseException) -> str:
     message = str(error)
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if group == "hydra/launcher" and (extra := _LAUNCHER_EXTRAS.get(option.partition("_")[0])):
+            return f"This launcher is not installed. Install it with: pip install 'surprise-ppl[{extra}]'"
         if error.options:
             return f"There is no {group} {option!r}. {suggest(option, error.options)}"
         return message.partition("Config search path")[0]
@@ -76,6 +94,8 @@ def _cause(error: BaseException) -> str:
         return f"Invalid YAML: {message}"
     if isinstance(error, MemoryError):
         return f"The job does not fit in memory. {message}"
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return f"Cannot write the results: {os.strerror(error.errno)}. Make room, and run the command again."
     if isinstance(error, HydraException):
         return _hydra_cause(message) + (
             f" {_cause(error.__cause__)}" if not message and error.__cause__ else ""
@@ -97,5 +117,5 @@ def _hydra_cause(message: str) -> str:
             if key in GROUPS
             else f"Write '{key}=[{values}]' for a list, or '{key}=\"{values}\"' for text. "
         )
-        return f"{key} has several values. {as_list}Add -m to run a job for each."
+        return f"{key} has several values. {as_list}Add -m to sweep them."
     return message

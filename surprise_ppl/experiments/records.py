@@ -7,11 +7,11 @@ from datetime import datetime
 from importlib.metadata import version
 from typing import Any
 
-import jax
 import yaml
 from omegaconf import OmegaConf
 
 from surprise_ppl import __version__
+from surprise_ppl.drivers.batching.devices import Device, Devices
 from surprise_ppl.experiments.groups import HYDRA_SETTINGS
 
 _PACKAGES = ("jax", "jaxlib", "numpyro", "numpy", "scipy", "pandas", "xarray", "hydra-core")
@@ -22,7 +22,7 @@ def config_text(settings: Mapping[str, Any]) -> str:
     return OmegaConf.to_yaml(_escaped({"defaults": [HYDRA_SETTINGS, "_self_"], **settings}))
 
 
-def versions_text(command: str, seed: Any) -> str:
+def versions_text(command: str, seed: Any, device: Device) -> str:
     record = {
         "command": command,
         "finished": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -31,7 +31,7 @@ def versions_text(command: str, seed: Any) -> str:
         "python": platform.python_version(),
         **{package: version(package) for package in _PACKAGES},
         "platform": platform.platform(),
-        "device": jax.devices()[0].device_kind,
+        "device": str(Devices.of(device)),
     }
     return yaml.safe_dump(record, sort_keys=False, allow_unicode=True, width=float("inf"))
 

@@ -1,68 +1,107 @@
-"""One job, from its settings to its folder."""
+"""One job, from its study to its folder."""
 
+import math
+import shutil
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from hydra.core.hydra_config import HydraConfig
+import xarray as xr
 
 from surprise_ppl.data import write_netcdf, write_table
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
-from surprise_ppl.experiments.groups import GROUPS, call_target, keys_in, without_foreign_keys
+from surprise_ppl.experiments.groups import call_target
 from surprise_ppl.experiments.jobs import Outcome
 from surprise_ppl.experiments.records import config_text, versions_text
-from surprise_ppl.experiments.runs import CONFIG, RESULTS, Writer, require_free, write_run
-from surprise_ppl.experiments.study import prepare
+from surprise_ppl.experiments.results.files import write_tree
+from surprise_ppl.experiments.saving import CONFIG, RESULTS, SUMMARY, Writer, require_free, write_run
+from surprise_ppl.experiments.study.preparing import prepare
+from surprise_ppl.experiments.study.study import Study
+
+_MOST_ROWS_UNASKED = 2**20 - 1  # what a spreadsheet opens
+_COPIES_FOR_A_TABLE = 4
 
 
-def run_job(settings: Any, swept_options: Mapping[str, list[str]], command: str) -> None:
-    runtime = HydraConfig.get().runtime
-    folder = Path(runtime.output_dir)
+def run_single(settings: Any, folder: Path, command: str) -> None:
     if folder.is_relative_to(Path.cwd()):
         folder = folder.relative_to(Path.cwd())
     require_free(folder)
-    _require_complete(settings)
-    for group in swept_options.keys() & settings.keys():
-        chosen = runtime.choices[group]
-        settings[group] = without_foreign_keys(group, settings[group], chosen, swept_options[group])
-
-    study = prepare(settings)
+    study = replace(prepare(settings), scratch=folder / f".unfinished-{uuid4().hex}")
     terminal.show_study(study)
-    outcome: Outcome = call_target("job", settings["job"], study)
-    files = _files(outcome, settings["save"], versions_text(command, settings["seed"]))
-    with terminal.working("Writing"):
-        write_run(folder, config_text(study.settings), files)
+    try:
+        outcome, names = perform(study, folder, command)
+    finally:
+        shutil.rmtree(study.scratch, ignore_errors=True)
     terminal.show_outcome(outcome)
-    terminal.show_files(folder, [*files, CONFIG])
+    terminal.show_files(folder, names)
+    if outcome.failure:
+        raise InputError(outcome.failure)
 
 
-def _require_complete(settings: Mapping[str, Any]) -> None:
-    """Hydra accepts any key after a `+`, and any YAML file as a config."""
-    known = [*(group for group in GROUPS if group != "experiment"), *keys_in("main")]
-    for key in settings:
-        if key not in known:
-            raise InputError(f"There is no setting {key!r}. {suggest(key, known)}")
-    for key in known:
-        if key not in settings:
-            raise InputError(f"The config has no {key!r}, which every job needs.")
-        if key in (*GROUPS, "save") and not isinstance(settings[key], dict):
-            raise InputError(
-                f"{key}={settings[key]} cannot be chosen here. Set its keys, as {key}.NAME=VALUE."
-            )
+def perform(study: Study, folder: Path, command: str) -> tuple[Outcome, list[str]]:
+    """Runs the job and saves it. Returns its outcome and the names of its files."""
+    settings = study.settings
+    outcome: Outcome = call_target("job", settings["job"], study)
+    files = _files(outcome, settings["save"], versions_text(command, settings["seed"], settings["device"]))
+    with terminal.working("Writing"):
+        write_run(folder, config_text(settings), files)
+    return outcome, [*files, CONFIG]
 
 
-def _files(outcome: Outcome, save: Mapping[str, bool], versions: str) -> dict[str, Writer]:
+def _files(outcome: Outcome, save: Mapping[str, Any], versions: str) -> dict[str, Writer]:
     """The results come first, so that nothing which fails later can lose them."""
-    result = outcome.result
-    per_trial = result.drop_vars([name for name in result.data_vars if TRIAL not in result[name].dims])
-    write_summary = partial(outcome.summary.to_csv, sep="\t", index=False, na_rep="n/a")
-    return {
-        RESULTS: partial(write_netcdf, result),
+    tables = {SUMMARY: outcome.summary, **outcome.tables}
+    figures = outcome.figures if save["figures"] else {}
+    files: dict[str, Writer] = {
         "versions.yaml": lambda path: path.write_text(versions, encoding="utf-8"),
-        **({} if outcome.summary.empty else {"summary.tsv": write_summary}),
-        **({"trials.tsv": partial(write_table, per_trial)} if save["trials"] else {}),
-        **(outcome.figures if save["figures"] else {}),
+        **{
+            name: partial(table.to_csv, sep="\t", index=False, na_rep="n/a")
+            for name, table in tables.items()
+            if not table.empty
+        },
+        **_trials_table(outcome.result, save["trials"]),
+        **{name: partial(_draw, figure) for name, figure in figures.items()},
     }
+    if outcome.stored:  # except a file that the others read from, which is moved last
+        return {**files, RESULTS: outcome.stored.rename}
+    return {RESULTS: partial(_write_result, outcome.result), **files}
+
+
+def _write_result(result: xr.Dataset | xr.DataTree, path: Path) -> None:
+    if isinstance(result, xr.Dataset):
+        write_netcdf(result, path)
+    else:
+        write_tree(result, path)
+
+
+def _trials_table(result: xr.Dataset | xr.DataTree, wanted: bool | None) -> dict[str, Writer]:
+    if wanted is False or isinstance(result, xr.DataTree) or TRIAL not in result.dims:
+        return {}
+    per_trial = result.drop_vars([name for name in result.data_vars if TRIAL not in result[name].dims])
+    output = next(iter(per_trial.data_vars.values()))
+    if not wanted and math.prod(output.shape[: output.dims.index(TRIAL) + 1]) > _MOST_ROWS_UNASKED:
+        return {}
+
+    def write(path: Path) -> None:
+        require_memory(
+            _COPIES_FOR_A_TABLE * per_trial.nbytes, f"Writing {path.name}", "Set save.trials=false."
+        )
+        write_table(per_trial, path)
+
+    return {"trials.tsv": write}
+
+
+def _draw(figure: Writer, path: Path) -> None:
+    try:
+        figure(path)
+    except OSError:
+        raise
+    except Exception as error:  # no figure is worth a job's results
+        warnings.warn(f"{path.name} could not be drawn: {type(error).__name__}: {error}", stacklevel=1)

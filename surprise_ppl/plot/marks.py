@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.plot.angles import unbroken
 from surprise_ppl.plot.style import literal, spelt
 
 _MOST_TICKS = 10
@@ -36,6 +37,16 @@ def line(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **
     axes.plot(trials, np.where(finite, values, np.nan), label=literal(label), **style)
 
 
+def wrapping_line(
+    axes: Axes, trials: np.ndarray, values: np.ndarray, period: float | None, label: str, **style: Any
+) -> list[np.ndarray]:
+    """A line, which for angles wraps round the panel's edges. Returns what it drew."""
+    parts = unbroken(values, period) if period else [values]
+    for number, part in enumerate(parts):
+        line(axes, trials, part, "" if number else label, **style)
+    return parts
+
+
 def bands(axes: Axes, trials: np.ndarray, spans: list[tuple[np.ndarray, np.ndarray, str]]) -> None:
     """Mean ± sd in each colour. The few widest stretches, such as a vague prior's, run off the panel."""
     for mean, sd, _ in spans:
@@ -44,10 +55,11 @@ def bands(axes: Axes, trials: np.ndarray, spans: list[tuple[np.ndarray, np.ndarr
             axes.update_datalim([(0, (mean[finite] - width).min()), (0, (mean[finite] + width).max())], False)
     axes.autoscale_view()
     low, high = axes.set_ylim(axes.get_ylim())
+    colours = len({colour for *_, colour in spans})
     for mean, sd, colour in spans:
         centre = np.where(np.isfinite(mean), mean, np.nan)
         edges = np.clip([centre - sd, centre + sd], low, high)
-        axes.fill_between(trials, *edges, color=colour, alpha=0.22 / len(spans) ** 0.6, linewidth=0)
+        axes.fill_between(trials, *edges, color=colour, alpha=0.22 / colours**0.6, linewidth=0)
 
 
 def heat_map(axes: Axes, values: xr.DataArray, label: str) -> None:

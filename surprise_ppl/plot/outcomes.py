@@ -17,6 +17,7 @@ _EXPECTED_OUTCOME = {
     "gaussian": "mean",
     "gaussian_unknown_variance": "mean",
     "student_t": "mean",
+    "von_mises": "mean",
     "bernoulli": "p",
 }
 
@@ -27,6 +28,8 @@ def outcome_panel(view: View) -> tuple[Panel, list[str]]:
     observation = result[result.attrs["observation"]]
     codes, categories = encode(observation)
     outcomes = observation.copy(data=codes.astype(float))
+    if view.period:
+        outcomes %= view.period
     label = spelt(observation.attrs.get("column", observation.name))
     by_class = [name for name, output in result.data_vars.items() if CLASS in output.dims]
 

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.labelling import CLASS
+from surprise_ppl.drivers.outputs import ERROR_SUFFIX
 from surprise_ppl.plot import marks
 from surprise_ppl.plot.style import COLOURS, add_legend, literal, spelt
 from surprise_ppl.plot.view import View
@@ -22,6 +23,7 @@ _NAMES = {
     "bayesian": "Bayesian\nsurprise",
     "confidence_corrected": "confidence-\ncorrected",
     "gamma": "adaptation\nrate γ",
+    "ess": "effective\nsample size",
 }
 
 
@@ -44,13 +46,17 @@ def output_panels(view: View, name: str) -> list[Panel]:
         label += f"\n({values.attrs['units']})"
 
     by_class = CLASS in dims and name in (f"{site}_mean", "prediction")
-    is_fraction = (by_class or name == "gamma") and 0 <= values.min() <= values.max() <= 1
+    is_fraction = (
+        by_class or name == "gamma" or "_probabilities" in name
+    ) and 0 <= values.min() <= values.max() <= 1 + 1e-9
 
     def draw(part: View, label: str, axes: Axes, legend: bool = True) -> None:
         draw_output(axes, part, name, described=site is not None)
         axes.set_ylabel(literal(label))
         if is_fraction:
             axes.set_ylim(-0.03, 1.03)
+        if name == "ess":
+            axes.set_ylim(bottom=0)
         if not legend:
             axes.legend().remove()
 
@@ -78,22 +84,36 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
     description = f"belief about {site}" if site else "prediction"
     title = [description, "after the trial" if site else "before the trial", *["mean ± sd"] * banded]
 
+    is_angle = name in ("prediction", *(f"mean_{s}{t}" for s in ("mean", "mode") for t in ("", "_before")))
+    period = view.period if is_angle else None
+    has_errors = not banded and f"{name}{ERROR_SUFFIX}" in view.first
+
     spans = []
     colours = iter(COLOURS)
     for layer_name, layer in view.layers[:1] if is_vector else view.layers:
         elements, rows = marks.components(layer[name])
-        sds = marks.components(layer[f"{site}_sd"])[1] if banded else rows
-        for element, row, sd, colour in zip(elements, rows, sds, colours, strict=False):
-            marks.line(axes, trials, row, element or layer_name, color=colour)
-            spans.append((row, sd, colour))
+        spread = (
+            layer[f"{site}_sd"] if banded else 2 * layer[name + ERROR_SUFFIX] if has_errors else layer[name]
+        )
+        for element, row, width, colour in zip(
+            elements, rows, marks.components(spread)[1], colours, strict=False
+        ):
+            drawn = marks.wrapping_line(axes, trials, row, period, element or layer_name, color=colour)
+            spans += [(part, np.minimum(width, period / 2) if period else width, colour) for part in drawn]
     if (truth := truths(view.first).get(site or "")) is not None and truth.dims == view.first[name].dims:
         for row in marks.components(truth)[1]:
             style = {"color": "black", "linewidth": 0.8, "drawstyle": "steps-mid", "zorder": 1.5}
-            marks.line(axes, trials, row, f"true {site}", **style)
+            marks.wrapping_line(axes, trials, row, period, f"true {site}", **style)
+    if period:
+        axes.set(ylim=(0, period), yticks=np.linspace(0, period, 5))
     if banded:
         marks.bands(axes, trials, spans)
         if any(np.isinf(sd).any() for _, sd, _ in spans):
             title.append("(at times infinite)")
+    elif has_errors:
+        for row, width, colour in spans:
+            with np.errstate(invalid="ignore"):
+                axes.fill_between(trials, row - width, row + width, color=colour, alpha=0.3, linewidth=0)
 
     title = title if described else []
     if is_vector:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 
 from surprise_ppl.errors import InputError
 
-type Destination = str | PathLike[str] | None
+type Destination = str | PathLike[str] | BytesIO | None  # a buffer takes SVG
 
 # Okabe and Ito's palette, which stays distinct in the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -26,6 +27,7 @@ _STYLE: Any = {
     "legend.fontsize": 8,
     "legend.title_fontsize": 8,
     "savefig.dpi": 150,
+    "svg.hashsalt": "",  # the same figure is the same file
     "text.usetex": False,
     "text.parse_math": True,
 }
@@ -40,10 +42,14 @@ def drawing(size: tuple[float, float], path: Destination) -> Iterator[Figure]:
 
             yield pyplot.figure(figsize=size, layout="constrained")
             return
+        figure = Figure(figsize=size, layout="constrained")
+        if isinstance(path, BytesIO):
+            yield figure
+            figure.savefig(path, format="svg", metadata={"Date": None})
+            return
         file = Path(path).expanduser()
         if not file.parent.is_dir():
             raise InputError(f"Cannot write {file}: the folder {file.parent} does not exist.")
-        figure = Figure(figsize=size, layout="constrained")
         yield figure
         figure.savefig(file)
 

@@ -40,7 +40,12 @@ def plot_trials(result: xr.Dataset, /, *, path: Destination = None, **selection:
         # The legend and the caption say which swept values are shown.
         rule = re.sub(r"=\[.*?\]", " swept", result.attrs["rule"])
         heading = f"{result.attrs['model']} observer, {rule}"
-        lines = [*textwrap.wrap(heading, _TITLE_WIDTH), *textwrap.wrap(view.caption, _TITLE_WIDTH)]
+        caption = view.caption
+        if "ess" in result:
+            caption = "; ".join(
+                filter(None, [caption, "bands other than ± sd are ± 2 Monte Carlo standard errors"])
+            )
+        lines = [*textwrap.wrap(heading, _TITLE_WIDTH), *textwrap.wrap(caption, _TITLE_WIDTH)]
         column[0].set_title(literal("\n".join(lines)), loc="left", fontsize=10)
         figure.align_ylabels()
     return figure
@@ -51,11 +56,15 @@ def _panels(view: View) -> list[Panel]:
     top, drawn = outcome_panel(view)
     sites = {str(name): summarised_site(result, str(name)) for name in result.data_vars}
     drawn += [f"{site}_sd" for site in sites.values() if site]
-    drawn += [f"{name}_se" for name in sites]  # Monte Carlo errors would double the panels
+    drawn += [f"{name}_se" for name in sites]  # they are bands in their outputs' panels
+    # The probabilities of a discrete site say all that its mean would.
+    drawn += [name for name, site in sites.items() if f"{site}_probabilities" in result]
     names = sorted(set(sites) - set(drawn), key=lambda name: (_rank(result, name), list(sites).index(name)))
     return [top, *(panel for name in names for panel in output_panels(view, name))]
 
 
 def _rank(result: xr.Dataset, name: str) -> int:
-    """Predictions and beliefs come first, and γ last."""
-    return 0 if result[name].attrs.get("units", "").startswith("as ") else 2 if name == "gamma" else 1
+    """Predictions and beliefs come first, and γ and the sample size last."""
+    if "_probabilities" in name or result[name].attrs.get("units", "").startswith("as "):
+        return 0
+    return {"gamma": 2, "ess": 3}.get(name, 1)

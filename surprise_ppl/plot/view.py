@@ -11,6 +11,7 @@ import xarray as xr
 from surprise_ppl.data.names import PADDING, TRIAL
 from surprise_ppl.data.selection import as_list
 from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.plot.angles import period_of
 from surprise_ppl.plot.style import COLOURS, spelt
 
 WINDOW = 300
@@ -28,6 +29,13 @@ class View:
     @property
     def first(self) -> xr.Dataset:
         return self.layers[0][1]
+
+    @property
+    def period(self) -> float | None:
+        """Of a result about angles, if it is the same for all that is shown."""
+        periods = [period.values for _, layer in self.layers if (period := period_of(layer)) is not None]
+        distinct = np.unique(periods)
+        return float(distinct[0]) if len(distinct) == 1 else None
 
 
 def outer_dims(result: xr.Dataset) -> tuple[list[str], list[str]]:
@@ -72,6 +80,11 @@ def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
         for at, value in enumerate(shown[dim].values)
     ]
     return View(layers or [("", shown)], ", ".join(notes + window))
+
+
+def first_sequence(data: xr.Dataset, dims: list[str], labels: Mapping[str, Any]) -> dict[str, int]:
+    """The position of the first sequence that has these labels, and trials."""
+    return _sequence(data, dims, {dim: _positions(data, dim, label) for dim, label in labels.items()})
 
 
 def _positions(result: xr.Dataset, dim: str, wanted: Any) -> list[int]:

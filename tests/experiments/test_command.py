@@ -154,14 +154,32 @@ def test_an_unknown_variance_gets_the_prior_reference(command):
     assert saved("r")["reference"] == sp.load("r").attrs["reference"] == "prior"
 
 
-def test_a_multirun_gives_each_option_its_own_settings(command):
-    Path("t.csv").write_text("x\n" + "1.5\n2.5\n" * 25)
+@pytest.mark.slow
+def test_an_engine_takes_settings_and_particles_report_their_errors(command):
+    line = "engine=particles engine.draws=1024 rule=bayes outputs=shannon dataset.trials=6"
+    out = command(f"{line} seed=[4,3] hydra.run.dir=both").out
+    command(f"{line} seed=4 hydra.run.dir=one")
+    both, one = sp.load("both"), sp.load("one")
+    assert 100 < both.ess.max() <= 1024 and saved("both")["engine"] == {"name": "particles", "draws": 1024}
+    assert_allclose(both.shannon.sel(seed=4), one.shannon, rtol=1e-12)
+    assert "ESS" in out and f"at most: shannon {both.shannon_se.mean():.2g}" in out
+
+    Path("t.csv").write_text("x\n" + "1.5\n2.5\n4\n" * 2)
+    table = line.replace("dataset.trials=6", "dataset=table dataset.path=t.csv")
+    command(f"-m {table} seed=1,2 hydra.sweep.dir=s")
+    first, second = sp.load("s")["all"].shannon
+    assert 0 < abs(first - second).max() < 0.1
+
+
+def test_the_error_of_an_angle_takes_the_short_way_round(command):
     command(
-        "dataset=gaussian_jumps,table -m rule.m=0.1,1 dataset.path=t.csv dataset.trials=50 hydra.sweep.dir=s"
+        "observer=von_mises observer.period=100 observer.concentration=16 rule=leaky outputs=mean_mean "
+        "engine=grid engine.tolerance=1e-5 dataset.trials=20 dataset.low=-3 dataset.high=-1 hydra.run.dir=r"
     )
-    results = [sp.load(f"s/{job}") for job in range(4)]
-    assert [result.attrs["rule"] for result in results] == ["SMiLe(m=0.1)", "SMiLe(m=1)"] * 2
-    assert ["true_mean" in result.coords for result in results] == [True, True, False, False]
+    result = sp.load("r")
+    assert result.mean_mean.max() > 90
+    signed = np.where(result.mean_mean > 50, result.mean_mean - 100, result.mean_mean)
+    assert_allclose(pd.read_table("r/summary.tsv").rmse, rmse(signed, result.true_mean))
 
 
 @pytest.mark.parametrize("name", sp.observers.__all__)

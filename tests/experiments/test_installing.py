@@ -27,4 +27,9 @@ def test_the_default_job_runs_when_installed(source, tmp_path):
     )
     assert (finished.returncode, finished.stderr) == (0, "")
     assert "beats all 100 fixed delta rules" in finished.stdout
+    words = [tmp_path / "venv/bin/surprise-ppl", "-m", "rule.m=0.1,1", "save.figures=false"]
+    subprocess.run(words, cwd=tmp_path, check=True)
+    assert len(list(tmp_path.glob("runs/sweep-*/report.html"))) == 1
+    refused = subprocess.run([*words, "hydra/launcher=slurm"], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 1 and "surprise-ppl[slurm]" in refused.stderr
     assert len(list(tmp_path.glob("runs/*/*.png"))) == 2

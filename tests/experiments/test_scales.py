@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 
 import surprise_ppl as sp
-from surprise_ppl.experiments.scales import omitted_scales
+from surprise_ppl.experiments.study.scales import omitted_scales
 
 
 def filled(model, x, params=None, **columns):

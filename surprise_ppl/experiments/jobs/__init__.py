@@ -1,18 +1,23 @@
 """A job is a function from a Study and its own settings to an Outcome, named by a file in conf/job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl.experiments.runs import Writer
+from surprise_ppl.experiments.saving import Writer
 
 
 @dataclass(frozen=True)
 class Outcome:
-    result: xr.Dataset
+    result: xr.Dataset | xr.DataTree
     summary: pd.DataFrame  # saved
     headline: pd.DataFrame  # printed
     notes: list[str]  # printed below it
-    figures: Mapping[str, Writer]  # by file name
+    figures: Mapping[str, Writer] = field(default_factory=dict)  # by file name
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    scores: xr.Dataset | None = None  # for a sweep's report
+    stored: Path | None = None  # the file that already holds the result
+    failure: str = ""  # a finding that fails the command, once all is saved

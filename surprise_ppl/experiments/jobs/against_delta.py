@@ -8,16 +8,17 @@ import pandas as pd
 import xarray as xr
 from scipy.special import stdtrit
 
+from surprise_ppl import plot
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers.totals import MSE
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments.jobs import Outcome
-from surprise_ppl.experiments.jobs.observe import trials_figure
-from surprise_ppl.experiments.study import Study
-from surprise_ppl.experiments.summaries import mean_by_sweep, squared_error
-from surprise_ppl.plot import plot_against_delta
-from surprise_ppl.plot.view import outer_dims
+from surprise_ppl.experiments.jobs.observe import per_trial, trials_figure
+from surprise_ppl.experiments.jobs.summarise import summarised
+from surprise_ppl.experiments.results.summaries import scores_of, squared_error
+from surprise_ppl.experiments.study.scoring import is_angle, true_site
+from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.rules import Delta, Rule
-from surprise_ppl.tasks import truths
 
 _RATE = "delta_rate"
 _RATES_PRINTED = 5  # and as many of the rule's own settings
@@ -30,19 +31,26 @@ def run(study: Study, rates: int) -> Outcome:
         raise InputError(f"job.rates must be a whole number, 1 or more, not {rates!r}.")
     if any(isinstance(value, list) for value in study.params.values()):
         raise InputError("job=against_delta compares rules under one observer, so it sweeps only the rule.")
-    result = study.observe()
-    errors = _squared_error(result)
-    means = [f"{site}_mean" for site in truths(result) if f"{site}_mean" in result]
+    result, _ = per_trial(study, stream=False)
+    site = true_site(study)
+    if not site or is_angle(site) or (mean := f"{site.name}_mean") not in result:
+        raise InputError(
+            "job=against_delta needs a task with a truth, such as dataset=gaussian_jumps, and among the "
+            "outputs the mean of the site that it is the truth of, which can't be an angle."
+        )
+    scores = scores_of(result, site.name)
+    rmse = _rmse(study, scores)
     delta = Delta((np.arange(1, rates + 1) / rates).tolist())
-    delta_errors = _squared_error(study.observe(rule=delta, outputs=means))
-    delta_errors = delta_errors.rename({delta_errors.dims[0]: _RATE})
+    delta_rmse = _rmse(study, summarised(study, rule=delta, outputs="shannon"))
+    delta_rmse = delta_rmse.rename({delta_rmse.dims[0]: _RATE})
 
-    rmse = mean_by_sweep(errors, outer_dims(result)[0]) ** 0.5
-    delta_rmse = mean_by_sweep(delta_errors, [_RATE]) ** 0.5
-    own, deltas = _scores(study.rule, rmse), _scores(delta, delta_rmse)
+    own, deltas = _scores(study.request.rule, rmse), _scores(delta, delta_rmse)
     best, best_delta = int(own.rmse.argmin()), int(deltas.rmse.argmin())
-    best_errors = errors[np.unravel_index(best, rmse.shape)]
-    verdict = _verdict(own.rule[best], best_errors, deltas.rule[best_delta], delta_errors[best_delta], rates)
+    best_setting = dict(zip(rmse.dims, np.unravel_index(best, rmse.shape), strict=True))
+    best_errors = squared_error(result.isel(best_setting), site.name)
+    # The interval needs each trial's error, but only under the best rate.
+    rival_errors = squared_error(study.observe(rule=Delta(delta.rate[best_delta]), outputs=mean), site.name)
+    verdict = _verdict(own.rule[best], best_errors, deltas.rule[best_delta], rival_errors, rates)
 
     steps = (math.ceil(rates * (step + 1) / _RATES_PRINTED) - 1 for step in range(_RATES_PRINTED))
     printed = deltas.loc[sorted({best_delta, *steps})].copy()
@@ -56,18 +64,15 @@ def run(study: Study, rates: int) -> Outcome:
         verdict,
         {
             "trials.png": trials_figure(result),
-            "error.png": lambda path: plot_against_delta(delta_rmse, levels, title=title, path=path),
+            "error.png": lambda path: plot.plot_against_delta(delta_rmse, levels, title=title, path=path),
         },
+        scores=scores,
     )
 
 
-def _squared_error(result: xr.Dataset) -> xr.DataArray:
-    if (errors := squared_error(result)) is None:
-        raise InputError(
-            "job=against_delta needs a task with a truth, such as dataset=gaussian_jumps, and among the "
-            "outputs the mean of the site that it is the truth of."
-        )
-    return errors
+def _rmse(study: Study, scores: xr.Dataset) -> xr.DataArray:
+    """A task's sequences are equally long."""
+    return scores[MSE].reset_coords(drop=True).mean(study.sequence_dims, keep_attrs=False) ** 0.5
 
 
 def _scores(rule: Rule, rmse: xr.DataArray) -> pd.DataFrame:

@@ -3,12 +3,15 @@
 import importlib
 import sys
 import traceback
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError, suggest
+
+_added_folders: list[str] = []
 
 
 def load_model(address: Any) -> tuple[Model, str]:
@@ -19,8 +22,7 @@ def load_model(address: Any) -> tuple[Model, str]:
     file = Path(source).expanduser().absolute() if source.endswith(".py") else None
     if file and not file.is_file():
         raise InputError(f"observer.model: there is no file {source}.")
-    # As for a script, the modules beside the file can be imported.
-    sys.path.append(str(file.parent if file else Path.cwd()))
+    _import_from(file.parent if file else Path.cwd())
     try:
         module = _run(file) if file else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # it is the user's code, and may raise anything
@@ -30,6 +32,25 @@ def load_model(address: Any) -> tuple[Model, str]:
     if not callable(model := getattr(module, name, None)):
         raise InputError(f"{source} has no function {name!r}. {suggest(name, functions)}")
     return model, f"{file or source}:{name}"
+
+
+def _import_from(folder: Path) -> None:
+    """As for a script, the modules beside an observer can be imported, and not an earlier observer's."""
+    if _added_folders and _added_folders != [str(folder)]:
+        earlier = _added_folders.pop()
+        sys.path[:] = [entry for entry in sys.path if entry != earlier]
+        for name, module in list(sys.modules.items()):
+            if (spec := getattr(module, "__dict__", {}).get("__spec__")) and _is_in(Path(earlier), spec):
+                del sys.modules[name]
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _added_folders.append(str(folder))
+
+
+def _is_in(folder: Path, spec: ModuleSpec) -> bool:
+    """Imported from the folder itself, and not from an environment that lies within it."""
+    home = str(folder.joinpath(*spec.name.split(".")))
+    return spec.origin in (f"{home}.py", str(Path(home, "__init__.py")))
 
 
 def _run(file: Path) -> ModuleType:

@@ -14,7 +14,7 @@ from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.engines.model.reading import Model, parameters_of
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.experiments import robust
+from surprise_ppl.experiments.study import robust
 
 _DIGITS = 4
 _MOST_CLASSES = 256

@@ -1,0 +1,2 @@
+# The cheapest engine that is exact enough.
+name: auto

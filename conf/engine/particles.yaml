@@ -1,0 +1,2 @@
+name: particles
+draws: 16384  # for each trial

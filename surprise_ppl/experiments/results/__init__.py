@@ -1,0 +1,1 @@
+"""Reducing and joining results, which may be larger than memory."""

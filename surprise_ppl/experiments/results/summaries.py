@@ -1,0 +1,90 @@
+"""A result in a few numbers. Scores are what `sp.summarise` returns: each sequence's means over trials."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
+from surprise_ppl.drivers.totals import COUNTED, MSE
+from surprise_ppl.experiments.results.blocks import blocks
+from surprise_ppl.plot.angles import period_of
+from surprise_ppl.plot.view import outer_dims
+from surprise_ppl.tasks import truths
+
+LOG_SCORE = "log_score"
+
+
+def squared_error(result: xr.Dataset, site: str) -> xr.DataArray:
+    """Of the belief's mean after each trial, summed over the site's elements. Angles take the short way."""
+    error = (result[f"{site}_mean"] - truths(result)[site]).reset_coords(drop=True)
+    if (period := period_of(result)) is not None:
+        error = (error + period / 2) % period - period / 2
+    return (error**2).sum(error.dims[error.dims.index(TRIAL) + 1 :], skipna=False)
+
+
+def scores_of(result: xr.Dataset, true_site: str | None) -> xr.Dataset:
+    """From per-trial outputs, which may be in a file. Trials where a value is undefined don't count."""
+    dims = [dim for group in outer_dims(result) for dim in group]
+    shape = [result.sizes[dim] for dim in dims]
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
+    counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape, int))
+    for block in blocks([*shape, result.sizes[TRIAL]]):
+        for name, values in _averaged(
+            result.isel(dict(zip([*dims, TRIAL], block, strict=True))), dims, true_site
+        ):
+            defined = ~np.isnan(values)
+            sums[name][block[:-1]] += values.sum(axis=-1, where=defined)
+            counts[name][block[:-1]] += defined.sum(axis=-1)
+    with np.errstate(invalid="ignore"):
+        means = {name: sums[name] / counts[name] for name in sums}
+    if "shannon" in means:
+        means = {COUNTED: counts["shannon"], LOG_SCORE: -means["shannon"], **means}
+    elif means:
+        means = {COUNTED: np.max(list(counts.values()), axis=0), **means}
+    coordinates = {dim: result[dim].variable for dim in dims if dim in result.coords}
+    return xr.Dataset({name: (dims, values) for name, values in means.items()}, coordinates, result.attrs)
+
+
+def _averaged(result: xr.Dataset, dims: list[str], true_site: str | None) -> Iterator[tuple[str, np.ndarray]]:
+    """The outputs that are a single surprise or rate, and the squared error."""
+    for name, output in result.data_vars.items():
+        if output.ndim == len(dims) + 1 and not output.attrs["units"].startswith("as "):
+            yield str(name), output.values
+    if true_site and f"{true_site}_mean" in result:
+        yield MSE, squared_error(result, true_site).transpose(*dims, TRIAL).values
+
+
+def pooled(scores: xr.Dataset, swept: Sequence[str]) -> pd.DataFrame:
+    """A row for each swept setting, in which each sequence weighs as much as it has observed trials."""
+    if COUNTED not in scores:
+        return pd.DataFrame()
+    weights = scores[COUNTED].transpose(*swept, ...)
+    rows = (int(np.prod(weights.shape[: len(swept)])), -1)
+    columns: dict[str, np.ndarray] = {}
+    for name, score in scores.drop_vars(COUNTED).items():
+        values = score.transpose(*weights.dims).values.reshape(rows)
+        own = np.where(np.isnan(values), 0, weights.values.reshape(rows))
+        with np.errstate(invalid="ignore"):
+            mean = (values * own).sum(axis=1, where=own > 0) / own.sum(axis=1)
+        columns |= {"rmse": mean**0.5} if name == MSE else {str(name): mean}
+    if not swept:
+        return pd.DataFrame(columns)
+    grid = pd.MultiIndex.from_product([scores[dim].values for dim in swept], names=swept)
+    return pd.DataFrame(columns, grid).reset_index()
+
+
+def headline(summary: pd.DataFrame, units: str) -> tuple[pd.DataFrame, list[str]]:
+    """The columns to print, and the lines that go below them."""
+    errors = [name for name in summary if name.endswith(ERROR_SUFFIX)]
+    notes = [f"Means over trials, with surprise in {units}."] * (not summary.empty)
+    if errors:
+        each = ", ".join(f"{name.removesuffix(ERROR_SUFFIX)} {summary[name].max():.2g}" for name in errors)
+        notes.append(f"Monte Carlo standard error of a trial, on average at most: {each}.")
+    if SAMPLE_SIZE in summary:
+        summary = summary.assign(**{SAMPLE_SIZE: summary[SAMPLE_SIZE].fillna(0).round().astype(int)})
+    repeated = [LOG_SCORE] * ("shannon" in summary)
+    return summary.drop(columns=[*errors, *repeated]), notes

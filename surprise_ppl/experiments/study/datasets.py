@@ -1,0 +1,32 @@
+"""The `dataset` group: a table that is read, or a task that is generated from seeds."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import xarray as xr
+
+from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.experiments import terminal
+from surprise_ppl.experiments.groups import call_target
+
+SEED = "seed"
+_BYTES_PER_GENERATED_TRIAL = 64  # with the copies that are made on the way
+
+
+def is_generated(dataset: Mapping[str, Any]) -> bool:
+    return SEED in dataset
+
+
+def read_dataset(dataset: Mapping[str, Any]) -> xr.Dataset:
+    if is_generated(dataset) and type(trials := dataset.get("trials")) is int:
+        cure = "Spread the trials over more seeds, with job=summarise."
+        require_memory(trials * _BYTES_PER_GENERATED_TRIAL, f"A sequence of {trials:,} trials", cure)
+    with terminal.working("Reading"):
+        return call_target("dataset", dataset)
+
+
+def as_observed(data: xr.Dataset, params: Collection[str]) -> xr.Dataset:
+    """An observer may believe other than what is true of a task, so its settings displace the task's."""
+    if "task" not in data.attrs:
+        return data
+    return data.rename({name: f"true_{name}" for name in params if name in data.data_vars})
