@@ -71,8 +71,8 @@ class NodeEngine:
         found, sites, observed = {}, self.space.sites, self.space.program.observed[0]
         if self._site_of_blocks:
             found["confidence_corrected"] = (
-                f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate engine can "
-                "treat blocks apart. Use Bayes or Leaky, or give each block a sequence of its own"
+                f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate "
+                "engine can treat blocks apart. Use Bayes or Leaky, or give each block a sequence of its own"
             )
         if density_of(observed).get("mean") is None:
             reason = f"NumPyro gives no mean for site {observed.name!r} ({observed.label})"

@@ -16,15 +16,20 @@ from surprise_ppl.numerics.lanes import total
 
 class Dirichlet(NamedTuple):
     concentration: Array  # classes first
+    whole: Array  # their sum, carried along so that SMiLe's solver need not add them up at every step
+
+    @classmethod
+    def of(cls, concentration: Array) -> Self:
+        return cls(concentration, total(concentration))
 
     def _gammas(self, shift: bool) -> tuple[Gamma, Gamma]:
         """The Gammas of the classes and of their total."""
-        whole = total(self.concentration)
-        rate = shifted(whole) if shift else whole
-        return Gamma(self.concentration, rate), Gamma(whole, rate)
+        rate = shifted(self.whole) if shift else self.whole
+        return Gamma(self.concentration, rate), Gamma(self.whole, rate)
 
     def is_proper(self) -> Array:
-        return (self.concentration > 0).all(axis=0)
+        """Counts are never negative, so no class of a scaled likelihood can fall below the reference's 1."""
+        return self.whole > 0
 
     def divergence(self, second: Self, step: Self) -> Array:
         classes, whole = zip(self._gammas(True), second._gammas(True), step._gammas(False), strict=True)

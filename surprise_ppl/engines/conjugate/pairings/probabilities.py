@@ -44,7 +44,7 @@ class _Counts(Likelihood):
     def by_outcome(self, density: Dirichlet) -> Dirichlet:
         if self._matches is None:
             return density
-        return Dirichlet(jnp.where(self._matches, density.concentration[:, None], 0).sum(axis=0))
+        return Dirichlet.of(jnp.where(self._matches, density.concentration[:, None], 0).sum(axis=0))
 
     def reported(self, values: Array) -> Array:
         """Values for each outcome, in the prediction's shape."""
@@ -55,8 +55,8 @@ class _Counts(Likelihood):
 
     def statistic(self, origin: None) -> Dirichlet:  # type: ignore[override]
         if self._matches is None:
-            return Dirichlet(self.counts)
-        return Dirichlet(jnp.where(self._matches, self.counts, 0).sum(axis=1))
+            return Dirichlet.of(self.counts)
+        return Dirichlet.of(jnp.where(self._matches, self.counts, 0).sum(axis=1))
 
     def log_density(self, belief: Belief) -> Array:
         return log_multinomial(self.counts, self.by_outcome(belief.density).mean())
@@ -194,10 +194,10 @@ class Probabilities(Pairing):
             concentration = jnp.stack([read(settings, latent, f"concentration{end}") for end in (0, 1)])
         else:
             concentration = jnp.ones((2, *weight.shape))
-        return Belief(Dirichlet(weight * concentration + (1 - weight)))
+        return Belief(Dirichlet.of(weight * concentration + (1 - weight)))
 
     def flat(self, like: Dirichlet) -> Dirichlet:
-        return Dirichlet(jnp.ones_like(like.concentration))
+        return Dirichlet.of(jnp.ones_like(like.concentration))
 
     def likelihood(self, site: Site, trial: Trial) -> Likelihood:
         source = by_element(trial.model.source(site["probs"], self._latent), site)
