@@ -15,7 +15,7 @@ from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
 from surprise_ppl.engines.nodes.history import History
 from surprise_ppl.engines.nodes.space import floored, is_ruled_out
-from surprise_ppl.engines.particles.laplace import fit_peaks
+from surprise_ppl.engines.particles.laplace import Fit, fit_peaks
 from surprise_ppl.engines.particles.proposal import Components, draw, log_proposal
 from surprise_ppl.engines.particles.tails import examine_tails
 from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, resample, temper
@@ -48,6 +48,14 @@ class _Round(NamedTuple):
     divergent: Array
     finished: Array
     number: Array
+
+
+def _where_leading[Tree](flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(
+        lambda a, b: jnp.where(flags.reshape(flags.shape + (1,) * (b.ndim - flags.ndim)), a, b),
+        chosen,
+        otherwise,
+    )
 
 
 @dataclass(frozen=True)
@@ -117,55 +125,24 @@ class ParticleBeliefs(NodeBeliefs):
         known_mass = weighted(belief.nodes, belief.log_density).log_normaliser
 
         def attempt(last: _Round) -> _Round:
-            keys = jax.random.split(jax.random.fold_in(trial_key, last.number), 4)
+            starting, drawing = jax.random.split(jax.random.fold_in(trial_key, last.number))
             blends = [*self._fixed, *[Blend(*last.layout.blend)] * (self._target_count - len(self._fixed))]
             targets = self._targets(history, trial, blends)
-            fit = fit_peaks(targets, self._starts(last, keys[0]), _PEAKS)
+            fit = fit_peaks(targets, self._starts(last, starting), _PEAKS)
             improper, divergent = self._tails(fit.components, history, trial)
-            components = fit.components
-            if self.demands.scaled_likelihood:  # draws aimed at an improper density would be wasted
-                swap = improper & (targets.belief[:, 0] < 1) & (jnp.asarray(blends, float)[:, 3] > 0)
-                components = jax.tree.map(
-                    lambda part: jnp.where(swap.reshape(-1, *[1] * (part.ndim - 1)), part[:1], part),
-                    components,
-                )
-
-            def from_peaks() -> tuple[Array, Array]:
-                return self._drawn(jax.tree.map(lambda part: part[:, : _PEAKS // 2], components), keys[1])
-
-            def with_tempering() -> tuple[Array, Array]:
-                fitted = fit_mixture(temper(targets, self._prior_draws(keys[2], POPULATION), keys[3]), _PEAKS)
-                usable = jnp.isfinite(fitted.factor).all(axis=(-2, -1))
-                both = jax.tree.map(
-                    lambda peak, own: jnp.concatenate(
-                        [peak, jnp.where(usable.reshape(usable.shape + (1,) * (own.ndim - 2)), own, peak)],
-                        axis=1,
-                    ),
-                    components,
-                    fitted,
-                )
-                return self._drawn(both, keys[1])
-
-            tempering = (last.number >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01)
-            position, log_weight = lax.cond(tempering, with_tempering, from_peaks)
-            log_volume = floored(log_weight + self.space.log_jacobian(self.settings, position))
-            nodes = Nodes(
-                position,
-                log_volume,
-                floored(self.space.log_prior(self.settings, position)),
-                jnp.zeros_like(log_volume),
-            )
-            log_density = self.replay(history).log_belief(position)
+            # Draws aimed at an improper density would be wasted, so they go to the belief.
+            wasted = improper & jnp.asarray([blend is SCALED_LIKELIHOOD for blend in blends])
+            fit = _where_leading(wasted, jax.tree.map(lambda part: part[:1], fit), fit)
+            nodes = self._nodes(targets, fit, last.number >= _PEAK_ROUNDS, drawing)
+            log_density = self.replay(history).log_belief(nodes.position)
 
             encounter = self.encounter(
                 NodeBelief(nodes, log_density, history, layout), trial, improper | divergent
             )
             blend, _ = rule.learn(encounter)
-            share = encounter.effective_sample_size(blend)[0] / each
-            share = jnp.where(
-                self._has_lost_mass(encounter.density(BELIEF).log_normaliser - known_mass), 0, share
-            )
-            anchors = components.centre[:, :2].reshape(-1, len(position)).T
+            lost = self._has_lost_mass(encounter.density(BELIEF).log_normaliser - known_mass)
+            share = jnp.where(lost, 0, encounter.effective_sample_size(blend)[0] / each)
+            anchors = fit.components.centre[:, :2].reshape(-1, len(nodes.position)).T
             powers = jnp.stack([jnp.mean(jnp.asarray(power, float)) for power in blend])
             new = Layout(anchors, jnp.where(trial.observed, powers, layout.blend), layout.trials + 1)
             finished = (share > _GOOD) | (last.number + 1 == _ROUNDS) | (improper & self.demands.must_scale)
@@ -194,10 +171,27 @@ class ParticleBeliefs(NodeBeliefs):
         starts = jnp.concatenate([last.layout.anchors, held, self._prior_draws(from_prior, _STARTS)], axis=1)
         return jnp.broadcast_to(starts[:, None], (len(starts), self._target_count, starts.shape[1]))
 
-    def _drawn(self, components: Components, key: Array) -> tuple[Array, Array]:
-        flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), components)
-        position = draw(flat, key, self._draws, self.islands)[:, :, None]
-        return position, -log_proposal(flat, position) - jnp.log(self._draws)
+    def _nodes(self, targets: Targets, fit: Fit, must_temper: Array, key: Array) -> Nodes:
+        drawing, seeding, moving = jax.random.split(key, 3)
+
+        def drawn(components: Components) -> tuple[Array, Array]:
+            flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), components)
+            position = draw(flat, drawing, self._draws, self.islands)[:, :, None]
+            return position, -log_proposal(flat, position) - jnp.log(self._draws)
+
+        def with_tempering() -> tuple[Array, Array]:
+            fitted = fit_mixture(temper(targets, self._prior_draws(seeding, POPULATION), moving), _PEAKS)
+            fitted = _where_leading(jnp.isfinite(fitted.factor).all(axis=(-2, -1)), fitted, fit.components)
+            return drawn(jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), fit.components, fitted))
+
+        position, log_weight = lax.cond(
+            must_temper | (fit.unserved.max() > 0.01),
+            with_tempering,
+            lambda: drawn(jax.tree.map(lambda part: part[:, : _PEAKS // 2], fit.components)),
+        )
+        log_volume = floored(log_weight + self.space.log_jacobian(self.settings, position))
+        log_prior = floored(self.space.log_prior(self.settings, position))
+        return Nodes(position, log_volume, log_prior, jnp.zeros_like(log_volume))
 
     def _tails(self, components: Components, history: History, trial: Trial) -> tuple[Array, Array]:
         """Whether the scaled likelihood, and whether a divergence that involves it, runs off to infinity."""
