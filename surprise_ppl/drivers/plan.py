@@ -11,6 +11,7 @@ from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE, choose_outpu
 from surprise_ppl.drivers.parameters import Parameters
 from surprise_ppl.engines.choice import EngineChoice, choose_engine, engine_choice
 from surprise_ppl.engines.interface import Demands, Engine, Reference
+from surprise_ppl.engines.model.graph import Slot
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.reading import Model, Offer, model_name, parameters_of, read_model
 from surprise_ppl.engines.model.trial import PREVIOUS
@@ -51,6 +52,16 @@ class Plan:
                 )
         return reported
 
+    @cached_property
+    def periods(self) -> dict[str, Slot]:
+        """A full turn, for each output that is an angle."""
+        periods = {}
+        for site in (*self.program.latents, self.program.observed[0]):
+            stems = ["prediction"] if site.observed else [f"{site.name}_mean", f"{site.name}_mode"]
+            if site.density and (period := site.density.get("period")) is not None:
+                periods |= {stem + suffix: period for stem in stems for suffix in ("", "_before")}
+        return periods
+
     def for_length(self, trials: int) -> "Plan":
         """With room to remember that many trials, if the engine needs to."""
         capacity = 0 if self.engine.vectorised else max(128, 2 ** trials.bit_length())
@@ -90,6 +101,8 @@ class Request:
         ):
             if not (isinstance(value, str) and value in choices):
                 raise InputError(f"`{setting}` can't be {value!r}. {suggest(value, choices)}")
+        if not (outputs is None or isinstance(outputs, Iterable)):
+            raise InputError(f"`outputs` must be a list of names, not {outputs!r}.")
         names = (
             None
             if outputs is None
@@ -99,14 +112,14 @@ class Request:
             raise InputError("`outputs` is empty. Name at least one, or leave it out for the defaults.")
         if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
             raise InputError(f"`seed` must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
-        parameters = Parameters.of(rule, params or {})
+        parameters = Parameters.of(rule, {} if params is None else params)
         request = cls(model, rule, parameters, names, engine_choice(engine), reference, units, int(seed))
         request.require_arguments(params or {}, "`params`")
         return request
 
     @cached_property
     def signature(self) -> Mapping[str, Any]:
-        return parameters_of(self.model)
+        return parameters_of(self.model, [*self.parameters.observer, *self.parameters.static])
 
     @property
     def first_argument(self) -> str:
@@ -132,8 +145,8 @@ class Request:
         offers = {**data, **self.parameters.offers()}
         previous_of = None
         if PREVIOUS in self.signature and PREVIOUS not in given and PREVIOUS not in data and data:
-            previous_of = next(name for name in self.signature if name in data)
-            offers[PREVIOUS] = Offer(data[previous_of].shape)
+            previous_of = "x" if "x" in data else next(name for name in self.signature if name in data)
+            offers[PREVIOUS] = data[previous_of]
         self._require_complete({*offers, *given}, list(columns), bool(data))
         offers = {name: offers[name] for name in self.signature if name in offers}
         program, constants = read_model(self.model, offers, self.parameters.static)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from surprise_ppl.drivers import scan
+from surprise_ppl.drivers.categories import require_meaningful_labels
 from surprise_ppl.drivers.faults import fault_error, first_fault
 from surprise_ppl.drivers.lanes import Lanes
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
-from surprise_ppl.drivers.sequences import require_meaningful_labels
 from surprise_ppl.engines.interface import Belief
 from surprise_ppl.engines.model.reading import Offer
 from surprise_ppl.engines.model.trial import PREVIOUS
@@ -118,14 +118,22 @@ class RunningBelief:
             "first": self._first,
             "carried": self._carried,
             "prior": prior,
+            "probe": self._probe(),
             "belief": belief,
         }
+
+    def _probe(self) -> list[np.ndarray]:
+        """The first trial's outputs, by which a different likelihood shows itself."""
+        data = self._shaped(self._first, 0)
+        data |= {name: data[self._plan.previous_of or name] for name in self._carried}
+        with jax.enable_x64(True):
+            return [np.asarray(v) for v in _step(self._plan, self._setup, self._prior, data)[1].values()]
 
     def restore(self, state: Mapping[str, Any]) -> None:
         own = self.state()
         same_prior = state["model"] == own["model"] and all(
-            saved.shape == leaf.shape and np.allclose(saved, leaf, rtol=1e-9, atol=1e-12)
-            for saved, leaf in zip(state["prior"], own["prior"], strict=True)
+            saved.shape == leaf.shape and np.allclose(saved, leaf, rtol=1e-6, atol=1e-9, equal_nan=True)
+            for saved, leaf in zip(state["prior"] + state["probe"], own["prior"] + own["probe"], strict=True)
         )
         if not same_prior:
             raise InputError(f"The stream was saved with another model or prior ({state['model']}).")

@@ -112,7 +112,7 @@ def _advance(plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Arra
         findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, update)]
         outputs = _outputs(plan, trial, update)
         if plan.truths is not None:
-            outputs = contributions(outputs, plan.averaged, plan.truths, data, trial.observed)
+            outputs = contributions(plan, outputs, data, trial)
         elif PADDING_FLAG in data:
             outputs = {name: jnp.where(data[PADDING_FLAG] == 0, v, jnp.nan) for name, v in outputs.items()}
         return update.after, (outputs, Faults.of(findings))

@@ -1,6 +1,5 @@
 """A Dataset as the numbers that feed a model: which dimensions are sequences, and what labels mean."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +7,11 @@ from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
-import numpyro.distributions as dist
 import xarray as xr
 
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import PADDING, TRIAL
+from surprise_ppl.drivers.categories import require_meaningful_labels
 from surprise_ppl.drivers.datasets import as_dataset, is_table, match_columns
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
@@ -52,7 +51,9 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
 
     errors = []
     for events in _event_dim_choices(variables, unnamed):
-        event_dims = {name: tuple(str(d) for d in v.dims if d in events) for name, v in variables.items()}
+        event_dims = _in_one_order(
+            {name: [str(d) for d in v.dims if d in events] for name, v in variables.items()}
+        )
         offers = {
             name: Offer(tuple(v.sizes[dim] for dim in event_dims[name]), _is_boolean(v))
             for name, v in variables.items()
@@ -65,6 +66,7 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
     else:
         raise errors[0]
     require_meaningful_labels(plan, categories)
+    _require_order_of_plates(plan, event_dims)
     _point_out_near_names(request, plan, unused)
 
     fed = [dim for variable in variables.values() for dim in variable.dims]
@@ -86,6 +88,28 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
         plan.for_length(frame[TRIAL]),
         constants,
     )
+
+
+def _in_one_order(event_dims: Mapping[str, list[str]]) -> dict[str, tuple[str, ...]]:
+    """Dimensions that variables share take the order in which they first appear."""
+    order: list[str] = []
+    result = {}
+    for name, dims in event_dims.items():
+        shared = iter([dim for dim in order if dim in dims])
+        result[name] = tuple(next(shared) if dim in order else dim for dim in dims)
+        order += [dim for dim in dims if dim not in order]
+    return result
+
+
+def _require_order_of_plates(plan: Plan, event_dims: Mapping[str, tuple[str, ...]]) -> None:
+    for site in plan.program.observed:
+        for name in plan.program.observed_through(site):
+            dims = [dim for dim in event_dims.get(name, ()) if dim in site.plates]
+            if dims != (plates := [plate for plate in site.plates if plate in dims]):
+                raise InputError(
+                    f"{name} has the dimensions {listed(dims)}, but site {site.name!r} has its plates in the "
+                    f"order {listed(plates)}. Transpose the data."
+                )
 
 
 def _point_out_near_names(request: Request, plan: Plan, unused: list[str]) -> None:
@@ -111,7 +135,9 @@ def _encoded(
     for argument in sorted(columns, key=lambda name: name == PREVIOUS):
         column = dataset[columns[argument]]
         if argument == PREVIOUS and categories and column.dtype.kind in "OUT":
-            column = column.assign_attrs(categories=next(iter(categories.values())))
+            own = set(encode(column)[1] or ())  # it takes the labels of the observation, which has them all
+            fitting = max(categories.values(), key=lambda labels: len(own & set(labels)))
+            column = column.assign_attrs(categories=categories.get("x", fitting))
         values, labels = encode(column)
         variables[argument] = xr.Variable(column.dims, values, column.attrs if labels is None else None)
         if labels is not None:
@@ -132,30 +158,3 @@ def _event_dim_choices(variables: Mapping[str, xr.Variable], certain: set[Any]) 
     for extra in (others, set()) if others - certain else (others,):
         for start in range(len(trailing), -1, -1):
             yield certain | extra | set(trailing[start:])
-
-
-def count_classes(plan: Plan) -> int | None:
-    """How many labels the observation can take, if it takes labels."""
-    site = plan.program.observed[0]
-    if site.kind in (dist.BernoulliProbs, dist.BernoulliLogits):
-        return 2
-    if site.kind in (dist.CategoricalProbs, dist.CategoricalLogits):
-        return math.prod(plan.program.graph.shape(site.parameters[0][1])[-1:])
-    return None
-
-
-def require_meaningful_labels(plan: Plan, categories: Mapping[str, list[Any]]) -> None:
-    """Labels are numbered in order. Those numbers must be classes, indices or a 0/1 flag, never amounts."""
-    for name, labels in categories.items():
-        holds = f"{name} holds the labels {listed(labels)}"
-        if name in plan.program.observation_arguments:
-            site, classes = plan.program.observed[0], count_classes(plan)
-            if classes is None:
-                raise InputError(f"{holds}, but site {site.name!r} ({site.label}) needs numbers.")
-            if classes != len(labels):
-                cure = "Drop or merge labels with `where` or `recode`"
-                if classes > len(labels):
-                    cure = "List them all in `categories`"
-                raise InputError(f"{holds}, but site {site.name!r} has {classes} classes. {cure}.")
-        elif plan.program.arguments[name].kind != "integer" and len(labels) != 2:
-            raise InputError(f"{holds}, but the model uses it as a number.")

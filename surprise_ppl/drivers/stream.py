@@ -74,7 +74,7 @@ class Stream:
     def _number(self, name: str, value: Any) -> np.ndarray:
         labels = self._categories.get(name)
         if name == PREVIOUS and labels is None:
-            labels = self._categories.get(self._request.first_argument)
+            labels = self._categories.get("x", self._categories.get(self._request.first_argument))
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return np.asarray(np.nan)
         if labels is not None:

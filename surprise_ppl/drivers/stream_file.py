@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.drivers.parameters import fixed
@@ -55,6 +57,8 @@ def read_stream(path: str | PathLike[str]) -> Saved:
 def _encode(value: Any) -> Any:
     if isinstance(value, Grid | Particles):
         return {f"__{type(value).__name__}__": asdict(value)}
+    if isinstance(value, xr.DataArray | pd.Series):
+        return {"__labelled__": xr.DataArray(value).to_dict()}
     if isinstance(value, np.generic):
         return value.item()
     if not (hasattr(value, "shape") or isinstance(value, range)):
@@ -69,6 +73,8 @@ def _decode(content: dict[str, Any]) -> Any:
     for engine in (Grid, Particles):
         if f"__{engine.__name__}__" in content:
             return engine(**content[f"__{engine.__name__}__"])
+    if "__labelled__" in content:
+        return xr.DataArray.from_dict(content["__labelled__"])
     if "__array__" in content:
         return np.array(content["__array__"], content["dtype"]).reshape(content["shape"])
     return fixed(content["__fixed__"]) if "__fixed__" in content else content

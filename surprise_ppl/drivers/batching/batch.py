@@ -21,6 +21,7 @@ from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.drivers.scan import PADDING_FLAG
 from surprise_ppl.drivers.sequences import Sequences
+from surprise_ppl.errors import InputError
 
 type Progress = Callable[[int, int], None]  # trial updates done, and in all
 
@@ -52,6 +53,11 @@ class Batch:
         swept = {
             dim: size for dim, (size, _) in parameters.dimensions().items() if dim not in sequences.sizes
         }
+        for dim in swept.keys() & {dim for dims in sequences.event_dims.values() for dim in dims}:
+            raise InputError(
+                f"A parameter runs over {dim!r}, which is an axis of each trial's values. "
+                "Put it in the Dataset as a variable, or hold it with sp.fixed."
+            )
         sizes = {**swept, **sequences.sizes}
         count = math.prod(sizes.values())
         require_memory(

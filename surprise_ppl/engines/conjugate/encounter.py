@@ -168,6 +168,7 @@ class ConjugateEncounter:
     def _in_site_shape(self, values: Array) -> Array:
         """(*event, elements, lanes) as (*batch, *event, lanes)."""
         values = jnp.moveaxis(values, -2, 0)
+        values = jnp.broadcast_to(values, (math.prod(self._sites[0].batch_shape), *values.shape[1:]))
         return values.reshape(*self._sites[0].batch_shape, *values.shape[1:])
 
     def prediction(self, blend: Blend = BELIEF) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ from surprise_ppl.errors import InputError
 
 type Model = Callable[..., Any]
 type _Modes = dict[str, Kind | Literal["static"]]
+
+_FEW_ARGUMENTS = 6  # with more, only pairs of them are tried as integers and booleans
 
 
 class Offer(NamedTuple):
@@ -29,12 +31,19 @@ def model_name(model: Model) -> str:
     return getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
 
 
-def parameters_of(model: Model) -> dict[str, inspect.Parameter]:
-    """The model's named arguments, in order."""
+def parameters_of(model: Model, keywords: Iterable[str] = ()) -> dict[str, inspect.Parameter]:
+    """The model's named arguments, in order, and then the `keywords` if it takes **kwargs."""
     if not callable(model):
         raise InputError(f"The model must be a NumPyro function, not {model!r}.")
     parameters = inspect.signature(_unwrapped(model)).parameters
-    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        named |= {
+            name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+            for name in keywords
+            if name not in named
+        }
+    return named
 
 
 def _unwrapped(model: Model) -> Model:
@@ -53,7 +62,9 @@ def read_model(
             Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
         ]
         held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
-        return trace_program(model, traced, {**static, **held}, densities)
+        program, constants = trace_program(model, traced, {**static, **held}, densities)
+        _refuse_negated_integers(program)
+        return program, constants
 
     plain: _Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
     signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items()), densities
@@ -88,9 +99,22 @@ def _canonical(program: Program) -> Program:
 def _stricter_modes(plain: _Modes, offers: Mapping[str, Offer]) -> Iterator[_Modes]:
     held: _Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
     others = [name for name in plain if name not in held]
-    for size in sorted({0, 1, 2, len(others)}):
-        for integers in itertools.combinations(others, size):
-            yield {**plain, **held, **dict.fromkeys(integers, "integer")}
+    kinds: tuple[Kind, ...] = ("integer", "boolean")
+    for size in range(3 + (len(others) <= _FEW_ARGUMENTS)):
+        for names, chosen in itertools.product(
+            itertools.combinations(others, size), itertools.product(kinds, repeat=size)
+        ):
+            yield {**plain, **held, **dict(zip(names, chosen, strict=True))}
+    yield {**plain, **held, **dict.fromkeys(others, "integer")}
+
+
+def _refuse_negated_integers(program: Program) -> None:
+    """~1 is −2, which is as true as ~0. An argument that is negated so must be a boolean."""
+    for step in program.graph.steps:
+        if step.name == "not" and program.graph.types[step.inputs[0]].dtype != bool:
+            behind = program.arguments_behind(step.inputs)
+            if any(program.arguments[name].kind == "integer" for name in behind):
+                raise TypeError("`~` is applied to an integer")
 
 
 def _relaxed[Result](
@@ -113,7 +137,7 @@ def _relaxed[Result](
 def _explained(model: Model, offers: Mapping[str, Offer], errors: list[Exception]) -> InputError:
     # An attempt that merely lacked an integer or a known value hides the model's real complaint.
     stricter = errors[1:]
-    error = next((error for error in stricter if "integer" not in str(error)), stricter[-1])
+    error = next((e for e in stricter if "integer" not in str(e) and "bool" not in str(e)), stricter[-1])
     if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
         cause = (
             "it needs the value of a trial's data, a swept parameter or a latent site while it is traced. "

@@ -115,8 +115,8 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
     if message["is_observed"] and value.shape != whole.shape():
         raise SiteShapeError(
             f"Site {name!r} has shape {whole.shape()}, but one trial's observation has shape {value.shape}. "
-            "Several sequences need a Dataset with named dimensions; several observations in one trial "
-            "need a plate of that size."
+            "Several sequences need a Dataset with named dimensions. Several observations in one trial "
+            "need a plate of that size, and their dimension after `trial`."
         )
     fn, weight = unwrap(whole, message["scale"])
     batch_shape = value.shape[: value.ndim - fn.event_dim]
@@ -125,6 +125,10 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
     for frame in message["cond_indep_stack"]:
         plates[frame.dim - joined] = frame.name
 
+    if "scale_tril" not in vars(fn) and (
+        unset := [part for part in fn.arg_constraints if vars(fn).get(part, 0) is None]
+    ):
+        raise InputError(f"The {unset[0]} of site {name!r} is None. Give the argument behind it a value.")
     parameters, validities = [], []
     for part, constraint in parameter_constraints(fn).items():
         given = jnp.asarray(getattr(fn, part), float)

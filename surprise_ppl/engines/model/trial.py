@@ -13,9 +13,10 @@ from surprise_ppl.engines.model.evaluation import Evaluation
 from surprise_ppl.engines.model.indices import find_lookups
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.numerics.lanes import anywhere
+from surprise_ppl.numerics.lanes import anywhere, flatten
 
 PREVIOUS = "previous"
+_ONLY_OBSERVATION = "Only the observation may be NaN on a trial that was observed"
 _WIDTHS = ("scale", "scale_tril")  # parameters on which the predictive mean does not depend
 
 
@@ -78,7 +79,14 @@ class Trial:
         if all(not self.program.arguments[name].shape for name in names):
             return jnp.broadcast_to(self.lacks(names), (*site.shape, self.lacks(names).size))
         filled = self.model.value(site.value)
-        return (self._raw.value(site.value) != filled) & ~jnp.isnan(filled)
+        absent = (self._raw.value(site.value) != filled) & ~jnp.isnan(filled)
+        # A lookup or a `where` can swallow a NaN. Then the gaps are taken as they lie in the argument.
+        for gaps in (self._gaps[name] for name in names):
+            if gaps.shape == absent.shape:
+                absent = jnp.where(flatten(absent).sum(axis=0) < flatten(gaps).sum(axis=0), gaps, absent)
+            else:
+                absent |= anywhere(gaps) & ~anywhere(absent)
+        return absent
 
     def _weight(self, site: Site) -> Array:
         if site.is_factor:
@@ -116,7 +124,7 @@ class Trial:
         excused = {*program.observation_arguments, PREVIOUS}
         gaps = [
             (
-                Fault("Only the observation may be NaN on a trial that was observed", (name,)),
+                Fault(_ONLY_OBSERVATION, (name,)),
                 self.lacks([name]),
             )
             for name in program.arguments
@@ -124,10 +132,27 @@ class Trial:
         ]
         sites = [finding for site in program.observed for finding in self._site_findings(site)]
         return [
+            *self._flag_findings(),
+            *self._gaps_beside_an_observation(),
             *((fault, flag & self.observed) for fault, flag in gaps),
             *((fault, flag & self._has_data) for fault, flag in self._index_findings()),
             *((fault, flag & self._has_data) for fault, flag in sites),
         ]
+
+    def _flag_findings(self) -> Iterator[Finding]:
+        """These hold on every trial, since a flag may itself mask the observation."""
+        for name, value in self.model.arguments.items():
+            if self.program.arguments[name].kind == "boolean":
+                fault = Fault(f"{name} is a flag, so it must be true or false, 1 or 0", (name,))
+                yield fault, anywhere((value != 0) & (value != 1))
+
+    def _gaps_beside_an_observation(self) -> Iterator[Finding]:
+        """In `obs=x - baseline`, the observation is x: the site's namesake, or else the first argument."""
+        for site in self.program.observed:
+            names = [name for name in self.program.observed_through(site) if name != PREVIOUS]
+            for name in sorted(names, key=lambda name: name != site.name)[1:]:
+                own = site.name if site.name in names else names[0]
+                yield Fault(_ONLY_OBSERVATION, (name,)), self.lacks([name]) & ~self.lacks([own])
 
     def prior_findings(self) -> list[Finding]:
         gaps = [
