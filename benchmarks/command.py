@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import surprise_ppl as sp
-from benchmarks.timing import best_of, machine, print_header, print_row, timed
+from benchmarks.timing import machine, print_header, print_row, timed
 
 VALUES = [float(f"{m:.4g}") for m in np.geomspace(0.001, 10, 200)]
 SWEEP = ["-m", "dataset.trials=1000", f"rule.m={','.join(map(str, VALUES))}"]
@@ -38,9 +39,10 @@ class Command:
         subprocess.run(line, cwd=self.folder, env=self._environment, stdout=subprocess.DEVNULL, check=True)
         return results
 
-    def warm_time(self, *words, repeats=2):
-        self(*words)
-        return best_of(lambda: self(*words), repeats)
+    def warm_times(self, *lines):
+        """The best of three after a first run. The lines take turns, so a change in load is shared."""
+        rounds = [[timed(partial(self, *words))[0] for words in lines] for _ in range(4)]
+        return np.min(rounds[1:], axis=0)
 
 
 def main():
@@ -48,10 +50,11 @@ def main():
     with TemporaryDirectory() as folder:
         command = Command(folder)
         print_header("command", "wall time", "ratio", "target")
-        print_row("`surprise-ppl --help`", f"{command.warm_time('--help', repeats=3):.2f} s", "", "about 1 s")
-        print_row("`surprise-ppl`, the second time", f"{command.warm_time():.1f} s", "", "about 5 s")
+        usage, default = command.warm_times(["--help"], [])
+        print_row("`surprise-ppl --help`", f"{usage:.2f} s", "", "about 1 s")
+        print_row("`surprise-ppl`, with warm caches", f"{default:.1f} s", "", "about 5 s")
 
-        one, many = command.warm_time(*ONE_VALUE), command.warm_time(*SWEEP)
+        one, many = command.warm_times(ONE_VALUE, SWEEP)
         print_row("`-m`, one value of m on 1,000 trials", f"{one:.1f} s", "", "")
         print_row("`-m`, 200 values", f"{many:.1f} s", f"{many / one:.2f}× one value", "at most 1.5×")
 

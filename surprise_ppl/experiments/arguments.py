@@ -46,7 +46,7 @@ def read_arguments(typed: list[str]) -> Arguments:
     if not (config or options.multirun) and all(map(_VARIES_DEMONSTRATION.match, words)):
         words.insert(0, _DEMONSTRATION)
 
-    overrides = [as_override(word) for word in words]
+    overrides = [as_override(word, options.multirun) for word in words]
     work = [word.lstrip("+") for word in overrides if not _SAYS_WHERE_TO_RUN.match(word)]
     return Arguments([*overrides, *flags], [*config, *sorted(work)])
 
@@ -65,7 +65,7 @@ def _config_flags(file: Path) -> list[str]:
     return ["--config-dir", str(file.parent), "--config-name", file.name]
 
 
-def as_override(word: str) -> str:
+def as_override(word: str, in_sweep: bool) -> str:
     """The override with no need for Hydra's `+`, nor for quotes around a path or a column's name."""
     if word.startswith("~") and not word.startswith("~/"):
         return word
@@ -81,7 +81,8 @@ def as_override(word: str) -> str:
         value = str(Path(value).expanduser())
     if spaced := _SPACED.fullmatch(value):
         return f"{key}=[{','.join(_spaced(word, *spaced.groups()))}]"
-    for spelling in (value, QuotedString(value, Quote.single).with_quotes()):
+    texts = value.split(",") if in_sweep and all(value.split(",")) else [value]
+    for spelling in (value, ",".join(QuotedString(text, Quote.single).with_quotes() for text in texts)):
         try:
             OverridesParser.create().parse_override(f"{key}={spelling}")
         except HydraException:

@@ -171,6 +171,7 @@ def test_an_engine_takes_settings_and_particles_report_their_errors(command):
     assert 0 < abs(first - second).max() < 0.1
 
 
+@pytest.mark.slow
 def test_the_error_of_an_angle_takes_the_short_way_round(command):
     command(
         "observer=von_mises observer.period=100 observer.concentration=16 rule=leaky outputs=mean_mean "

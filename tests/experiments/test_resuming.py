@@ -140,7 +140,8 @@ def test_a_job_that_cannot_write_its_last_file_is_not_finished(command, monkeypa
     assert len(done(command(f"{RULES} hydra.sweep.dir=s").out)) == 3
 
 
-@pytest.mark.parametrize("stream", ["false", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", ["false", "true"])
 def test_the_system_refuses_a_write_midway(start, command, stream):
     limit = "import resource, sys; sys.dont_write_bytecode = True\n"
     limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000,) * 2)"
@@ -184,17 +185,18 @@ def test_of_two_commands_at_once_the_first_to_finish_a_job_keeps_it(start, comma
 
 
 @pytest.mark.parametrize(
-    "launcher",
+    ("launcher", "rules"),
     [
-        "hydra/launcher=parallel hydra.launcher.n_jobs=2",
-        "hydra/launcher=submitit_local",
-        pytest.param("hydra/launcher=joblib", marks=pytest.mark.slow),
+        ("hydra/launcher=parallel hydra.launcher.n_jobs=2", "smile"),
+        ("hydra/launcher=submitit_local", "smile"),
+        pytest.param("hydra/launcher=joblib", "smile,delta,bayes", marks=pytest.mark.slow),
+        pytest.param("hydra/launcher=submitit_local", "smile,delta,bayes", marks=pytest.mark.slow),
     ],
 )
-def test_the_launcher_has_no_say(start, command, launcher):
-    process = start(f"{RULES.replace(',bayes', '')} {launcher} hydra.sweep.dir=s")
+def test_the_launcher_has_no_say(start, command, launcher, rules):
+    process = start(f"{RULES.replace('smile,delta,bayes', rules)} {launcher} hydra.sweep.dir=s")
     assert (process.communicate()[1], process.returncode) == ("", 0)
-    assert done(command(f"{RULES} hydra.sweep.dir=s").out) == ["rule=bayes"]
+    assert f"{len(rules.split(','))} finished before" in command(f"{RULES} hydra.sweep.dir=s").out
     assert_as_in_one_go(command, "s")
 
 

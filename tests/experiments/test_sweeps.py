@@ -73,6 +73,14 @@ def test_a_setting_goes_only_where_it_means_something(command):
     assert not tree["dataset=gaussian_jumps,dataset.hazard=0,rule=bayes"].change.any()
 
 
+def test_paths_that_hydra_would_need_quoted(command):
+    Path("été (1).csv").write_text("x\n1.5\n2\n")
+    Path("b.csv").write_text("x\n7\n2\n")
+    command("-m dataset=table 'dataset.path=été (1).csv,b.csv' rule=bayes hydra.sweep.dir=s")
+    firsts = {name: node.x[0].item() for name, node in sp.load("s").children.items()}
+    assert firsts == {"dataset.path=été (1).csv": 1.5, "dataset.path=b.csv": 7}
+
+
 def test_own_observers_beside_a_built_in_one(command):
     Path("m.py").write_text(MODELS)
     command(

@@ -30,7 +30,9 @@ def run_sweep(context: HydraContext, config: DictConfig, params: Mapping[str, An
     """`params` are the axes in the config, and `words` the overrides on the command line."""
     sweep, loader = SweepFolder(Path(config.hydra.sweep.dir)), context.config_loader
     sweep.require_own()
-    axes = read_axes([*(as_override(f"{key}={value}") for key, value in params.items()), *words], loader)
+    axes = read_axes(
+        [*(as_override(f"{key}={value}", in_sweep=True) for key, value in params.items()), *words], loader
+    )
     jobs = plan_jobs(variants_of(axes, config, loader), axes.numbers)
     failures = {job.name: Failure(job.error) for job in jobs if job.error}
     if len(failures) == len(jobs):
