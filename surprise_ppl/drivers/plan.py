@@ -55,7 +55,7 @@ class Plan:
     @cached_property
     def periods(self) -> dict[str, Slot]:
         """A full turn, for each output that is an angle."""
-        periods = {}
+        periods: dict[str, Slot] = {}
         for site in (*self.program.latents, self.program.observed[0]):
             stems = ["prediction"] if site.observed else [f"{site.name}_mean", f"{site.name}_mode"]
             if site.density and (period := site.density.get("period")) is not None:

@@ -115,7 +115,8 @@ def test_a_funnel():
         - np.log(50)
         for n in range(1, 6)
     ]
-    result = sp.observe(hierarchy, x, outputs="shannon")
-    miss = np.abs(result["shannon"] + np.diff(evidence, prepend=0))
-    assert (miss < 4 * result["shannon_se"] + 0.01).all()
-    assert (result["shannon_se"] < 0.1).all()
+    for seed in range(8):
+        result = sp.observe(hierarchy, x, outputs="shannon", seed=seed)
+        miss = np.abs(result["shannon"] + np.diff(evidence, prepend=0))
+        assert (miss < 4 * result["shannon_se"] + 0.005).all()
+        assert (result["shannon_se"] < 0.05).all()

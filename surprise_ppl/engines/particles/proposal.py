@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.stats import qmc
 
 from surprise_ppl.numerics.lanes import total
 
@@ -44,6 +43,8 @@ class Components(NamedTuple):
 
 @functools.cache
 def _sobol_bits(dimensions: int, count: int) -> np.ndarray:
+    from scipy.stats import qmc  # half a second that only particles need
+
     points = qmc.Sobol(dimensions, bits=32, rng=0).random_base2(int(np.ceil(np.log2(count))))[:count]
     return (points.T * 2.0**32).astype(np.uint32)
 

@@ -22,7 +22,7 @@ from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, re
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
 _GOOD, _COLLAPSED = 0.3, 0.02
-_PEAK_ROUNDS, _ROUNDS = 2, 3
+_PEAK_ROUNDS, _ROUNDS = 2, 4  # the third adds tempering, and the last distrusts the peaks
 _PEAKS = 4  # components for each target at its peaks; without tempering, half as many
 _STARTS = 4  # from the prior, and as many from the belief
 
@@ -79,6 +79,10 @@ class ParticleBeliefs(NodeBeliefs):
         return self.draws * self._target_count // 4
 
     @property
+    def _prior_is_normalised(self) -> bool:
+        return not any(site.scaled for site in self.space.sites)
+
+    @property
     def prior(self) -> NodeBelief:
         """Its nodes only suggest where to look. Every trial draws its own."""
         draws = self._prior_draws(self.key, self._draws * self.islands)
@@ -133,7 +137,7 @@ class ParticleBeliefs(NodeBeliefs):
             # Draws aimed at an improper density would be wasted, so they go to the belief.
             wasted = improper & jnp.asarray([blend is SCALED_LIKELIHOOD for blend in blends])
             fit = _where_leading(wasted, jax.tree.map(lambda part: part[:1], fit), fit)
-            nodes = self._nodes(targets, fit, last.number >= _PEAK_ROUNDS, drawing)
+            nodes = self._nodes(targets, fit, last.number, drawing)
             log_density = self.replay(history).log_belief(nodes.position)
 
             encounter = self.encounter(
@@ -160,9 +164,9 @@ class ParticleBeliefs(NodeBeliefs):
 
     def _has_lost_mass(self, change: Array) -> Array:
         """Weights can be even and yet miss a whole region. Then two sets of draws disagree on the total."""
-        if any(site.scaled for site in self.space.sites):  # the prior's total is not known
+        if not self._prior_is_normalised:
             return jnp.asarray(False)
-        return jnp.abs(change.mean()) > 0.02 + 5 * change.std() / self.islands**0.5
+        return ~(jnp.abs(change.mean()) <= 0.02 + jnp.minimum(5 * change.std() / self.islands**0.5, 0.3))
 
     def _starts(self, last: _Round, key: Array) -> Array:
         from_prior, from_belief = jax.random.split(key)
@@ -171,21 +175,33 @@ class ParticleBeliefs(NodeBeliefs):
         starts = jnp.concatenate([last.layout.anchors, held, self._prior_draws(from_prior, _STARTS)], axis=1)
         return jnp.broadcast_to(starts[:, None], (len(starts), self._target_count, starts.shape[1]))
 
-    def _nodes(self, targets: Targets, fit: Fit, must_temper: Array, key: Array) -> Nodes:
-        drawing, seeding, moving = jax.random.split(key, 3)
+    def _nodes(self, targets: Targets, fit: Fit, attempt: Array, key: Array) -> Nodes:
+        drawing, seeding, moving, defending = jax.random.split(key, 4)
 
-        def drawn(components: Components) -> tuple[Array, Array]:
+        def drawn(components: Components, from_prior: int = 0) -> tuple[Array, Array]:
             flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), components)
-            position = draw(flat, drawing, self._draws, self.islands)[:, :, None]
-            return position, -log_proposal(flat, position) - jnp.log(self._draws)
+            position = draw(flat, drawing, self._draws - from_prior, self.islands)[:, :, None]
+            if not from_prior:
+                return position, -log_proposal(flat, position) - jnp.log(self._draws)
+            others = self._prior_draws(defending, from_prior * self.islands)
+            position = jnp.concatenate([position, others.reshape(-1, from_prior, 1, self.islands)], axis=1)
+            return position, -jnp.logaddexp(
+                log_proposal(flat, position) + jnp.log(self._draws - from_prior),
+                targets.log_prior(position) + jnp.log(from_prior),
+            )
 
         def with_tempering() -> tuple[Array, Array]:
             fitted = fit_mixture(temper(targets, self._prior_draws(seeding, POPULATION), moving), _PEAKS)
             fitted = _where_leading(jnp.isfinite(fitted.factor).all(axis=(-2, -1)), fitted, fit.components)
-            return drawn(jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), fit.components, fitted))
+            trusted = (fit.unserved < 1) & (attempt < _ROUNDS - 1)  # a false peak would do harm
+            peaks = _where_leading(trusted, fit.components, fitted)
+            both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), peaks, fitted)
+            # Only the prior itself has the shape of a funnel's neck, so it gives some of the draws.
+            count = 2 * _PEAKS * self._target_count
+            return drawn(both, self._draws // 4 // count * count * self._prior_is_normalised)
 
         position, log_weight = lax.cond(
-            must_temper | (fit.unserved.max() > 0.01),
+            (attempt >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01),
             with_tempering,
             lambda: drawn(jax.tree.map(lambda part: part[:, : _PEAKS // 2], fit.components)),
         )
