@@ -46,7 +46,6 @@ class Command:
 
 
 def main():
-    print(machine())
     with TemporaryDirectory() as folder:
         command = Command(folder)
         print_header("command", "wall time", "ratio", "target")
@@ -69,4 +68,5 @@ def main():
 
 
 if __name__ == "__main__":
+    print(machine())
     main()

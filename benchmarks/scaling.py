@@ -1,12 +1,12 @@
 """How time and memory grow with the work, and how long the smallest calls take.
 
-Each size runs in a fresh process, which reports its best warm time and its peak memory.
+Each size runs in a fresh process, which reports its best warm time and its peak memory (Linux only).
 """
 
 import multiprocessing
-import resource
-import sys
+import re
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -32,9 +32,8 @@ def measure(function, lanes, trials):
     run = getattr(sp, function)
     repeats = 2 if lanes * trials > 10**8 else 4
     seconds = best_of(lambda: run(sp.observers.gaussian, task, rule=rule, params=PARAMS, **extra), repeats)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    # getrusage would report the parent's peak, which a child inherits.
+    return seconds, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def main():

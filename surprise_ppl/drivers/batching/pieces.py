@@ -21,7 +21,7 @@ from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.engines.interface import Belief
 
 _SHORTEST_PIECE = 1024
-_RUN_UP = 160  # trials for each block
+_RUN_UP = 192  # trials for each block
 _HEIGHT = 256
 _WHOLE_VECTORS = 16  # lanes
 _FEWEST_PIECES = 4

@@ -27,7 +27,7 @@ _VECTOR = 8
 # How many numbers a device's beliefs hold in one trial of a tile, and in the whole tile.
 _CPU_BUDGETS = (2**11, 2**19)
 _ACCELERATOR_BUDGETS = (2**22, 2**27)
-_WIDEST_ON_CPU, _NARROWEST = 256, 64
+_WIDEST_ON_CPU, _NARROWEST = 256, 128
 
 
 class FaultFound(Exception):
