@@ -60,7 +60,9 @@ def maze(rng, shape):
     moves = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])[rng.integers(4, size=(shape[0], shape[1] + 1))]
     places = (moves.cumsum(axis=1) % 4) @ [4, 1]
     names = np.stack([np.arange(16), rng.permutation(16)])[(rng.random(shape) < 0.005).cumsum(axis=1) % 2]
-    room, reached = (np.take_along_axis(names, p[..., None], -1)[..., 0] for p in (places[:, :-1], places[:, 1:]))
+    room, reached = (
+        np.take_along_axis(names, p[..., None], -1)[..., 0] for p in (places[:, :-1], places[:, 1:])
+    )
     return Workload(rooms, {}, {"x": reached - (reached > room), "room": room}, "dirichlet", (16, 15))
 
 
@@ -95,7 +97,9 @@ def compare(work):
         np.testing.assert_allclose(ours[name][:64], compiled[:64], rtol=1e-7, atol=1e-7)
         np.testing.assert_allclose(ours[name][0, :NUMPY_TRIALS], looped, rtol=1e-7, atol=1e-7)
     trials = {"ours": arrays[0].size, "numba": arrays[0].size, "numpy": NUMPY_TRIALS}
-    return {name: best_of(run, 3 if trials[name] > 2e6 else 7) / trials[name] for name, run in runs.items()}, first_call
+    return {
+        name: best_of(run, 3 if trials[name] > 2e6 else 7) / trials[name] for name, run in runs.items()
+    }, first_call
 
 
 def main():
