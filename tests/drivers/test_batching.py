@@ -59,13 +59,14 @@ def test_summaries_take_flat_memory():
     def peak(trials):
         x = np.zeros(trials)
         tracemalloc.start()
-        sp.summarise(bernoulli, x, rule=Leaky(np.linspace(0.5, 1, 512)), outputs="shannon")
+        sp.summarise(bernoulli, x, rule=Leaky(np.linspace(0.5, 1, 256)), outputs="shannon")
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    peak(10_000), peak(100_000)  # compiling takes memory too
-    assert peak(100_000) < peak(10_000) + 2e6  # every trial's output would be 400 MB
+    # Both lengths are past that at which tiles stop growing. How many are in flight at once varies.
+    peak(40_000)  # compiling takes memory too
+    assert peak(400_000) < 2 * peak(40_000)
 
 
 def test_a_stored_result_is_the_same_result(tmp_path):
