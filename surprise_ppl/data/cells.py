@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from surprise_ppl.data.spelling import MAYBE_MISSING, MISSING, NUMBER, NUMBER_LIKE, ZERO_PADDED, spell
 
 TEXT = pd.StringDtype("pyarrow")
+_FIX = "with `recode`, or list the labels in `categories`."
 _BOOLEAN = "(?i)^(true|false)$"
 _INTEGER = "^[+-]?[0-9]{1,18}$"
 _CELLS_SAMPLED = 1000
@@ -82,14 +83,21 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
             "is kept as text because the column looks like ids, with leading zeros or very many digits. "
             "Name it in `columns` to read numbers, or list the labels in `categories`.",
         )
-    fix = "with `recode`, or list the labels in `categories`."
-    spellings: dict[str, str] = {}
     for label in distinct.to_pylist():
         if label in MAYBE_MISSING:
-            return at(label, f"may be a label or a missing value. Map it to None {fix}")
+            return at(label, f"may be a label or a missing value. Map it to None {_FIX}")
+    return near_duplicate(column)
+
+
+def near_duplicate(column: pd.Series) -> tuple[int, str] | None:
+    """A row whose label is probably another's, typed differently."""
+    cells = _arrow(column)
+    spellings: dict[str, str] = {}
+    for label in cells.unique().drop_null().to_pylist():
         plain = " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
         if (other := spellings.setdefault(plain, label)) != label:
-            return at(label, f"differs from {other!r} only in case or typing. Merge them {fix}")
+            reason = f"{label!r} differs from {other!r} only in case or typing. Merge them {_FIX}"
+            return pc.index(cells, label).as_py(), reason
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.data.cells import TEXT, near_duplicate
 from surprise_ppl.data.entities import MAIN_ENTITIES, check_joinable, default_groups, entity_table, in_order
 from surprise_ppl.data.files import Paths, find_files
 from surprise_ppl.data.formats import numbered, read_file
@@ -119,6 +120,8 @@ def _check_sequences(
         if (missing := frame[name].isna().to_numpy()).any():
             place = table.place(name, int(missing.argmax()))
             raise InputError(f"{place}: the cell is empty, but the column splits the sequences.")
+        if frame[name].dtype == TEXT and (twin := near_duplicate(frame[name])):
+            raise InputError(f"{table.place(name, twin[0])}: {twin[1]}")
     if SOURCE_FILE in frame and not set(default_groups(entities)) <= set(groups):
         sequences = frame[list(dict.fromkeys([SOURCE_FILE, *groups]))].drop_duplicates()
         check_joinable(entities, sequences.set_index(SOURCE_FILE, drop=False)[groups], ordered)
