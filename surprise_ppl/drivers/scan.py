@@ -90,9 +90,7 @@ def _begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
     findings = settings.prior_findings()
     for name, (low, high) in setup.rule.ranges().items():
         value = setup.rule.parameters[name]
-        findings.append(
-            (Fault(setup.rule.requirement(name), in_prior=True), ~((value >= low) & (value <= high)))
-        )
+        findings.append((Fault(setup.rule.requirement(name)), ~((value >= low) & (value <= high))))
     return beliefs.prior, Faults.of(findings)
 
 

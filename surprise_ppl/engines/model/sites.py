@@ -24,10 +24,6 @@ from surprise_ppl.engines.model.validity import (
 from surprise_ppl.errors import InputError
 
 
-class SiteShapeError(InputError):
-    """An observation's shape is not that of its site."""
-
-
 @dataclass(frozen=True)
 class Site:
     """A sample site. Its parameters and weight are broadcast over its whole batch."""
@@ -113,7 +109,7 @@ def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Arr
 def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Site:
     name, value, whole = message["name"], jnp.asarray(message["value"]), message["fn"]
     if message["is_observed"] and value.shape != whole.shape():
-        raise SiteShapeError(
+        raise InputError(
             f"Site {name!r} has shape {whole.shape()}, but one trial's observation has shape {value.shape}. "
             "Several sequences need a Dataset with named dimensions. Several observations in one trial "
             "need a plate of that size, and their dimension after `trial`."

@@ -25,7 +25,6 @@ class Fault(NamedTuple):
 
     cause: str
     arguments: tuple[str, ...] = ()
-    in_prior: bool = False
     improper: bool = False  # the inputs are valid, but the scaled likelihood does not exist
     retry: bool = False  # an engine with more resources might succeed
 
@@ -160,7 +159,7 @@ class Trial:
             for name in self.program.prior_arguments
         ]
         sites = [finding for site in self.program.latents for finding in self._site_findings(site)]
-        return [(fault._replace(in_prior=True), flag) for fault, flag in gaps + sites]
+        return gaps + sites
 
     def _index_findings(self) -> Iterator[Finding]:
         for name, argument in self.program.arguments.items():
