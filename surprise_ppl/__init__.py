@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from surprise_ppl import engines, observers, plot, rules, tasks
+    from surprise_ppl import engines, observers, plot, rules, tasks, vision
     from surprise_ppl.data import read_trials
     from surprise_ppl.drivers.observe import observe
     from surprise_ppl.drivers.parameters import fixed
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
-_SUBPACKAGES = ("engines", "observers", "plot", "rules", "tasks")
+_SUBPACKAGES = ("engines", "observers", "plot", "rules", "tasks", "vision")
 _HOMES = {
     "DrawsWarning": "sampling.montecarlo.doubts",
     "InputError": "errors",
@@ -55,6 +55,7 @@ __all__ = [
     "surprise",
     "tasks",
     "trajectory",
+    "vision",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Surprise maps of video, and their scores against gaze."""
