@@ -18,7 +18,7 @@ from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.groups import call_target
-from surprise_ppl.experiments.jobs import Outcome
+from surprise_ppl.experiments.jobs import STANDALONE, Outcome, Workplace
 from surprise_ppl.experiments.records import config_text, versions_text
 from surprise_ppl.experiments.results.files import write_tree
 from surprise_ppl.experiments.saving import CONFIG, RESULTS, SUMMARY, Writer, require_free, write_run
@@ -34,7 +34,8 @@ def run_single(settings: Any, folder: Path, command: str) -> None:
         folder = folder.relative_to(Path.cwd())
     require_free(folder)
     study = replace(prepare(settings), scratch=folder / f".unfinished-{uuid4().hex}")
-    terminal.show_study(study)
+    if isinstance(study, Study):
+        terminal.show_study(study)
     try:
         outcome, names = perform(study, folder, command)
     finally:
@@ -45,10 +46,11 @@ def run_single(settings: Any, folder: Path, command: str) -> None:
         raise InputError(outcome.failure)
 
 
-def perform(study: Study, folder: Path, command: str) -> tuple[Outcome, list[str]]:
+def perform(study: Study | Workplace, folder: Path, command: str) -> tuple[Outcome, list[str]]:
     """Runs the job and saves it. Returns its outcome and the names of its files."""
     settings = study.settings
-    outcome: Outcome = call_target("job", settings["job"], study)
+    own = {key: value for key, value in settings["job"].items() if key != STANDALONE}
+    outcome: Outcome = call_target("job", own, study)
     files = _files(outcome, settings["save"], versions_text(command, settings["seed"], settings["device"]))
     with terminal.working("Writing"):
         write_run(folder, config_text(settings), files)

@@ -63,7 +63,8 @@ def show_study(study: "Study") -> None:
 
 def show_outcome(outcome: "Outcome") -> None:
     attrs = outcome.result.attrs
-    say(f"rule      {attrs['rule']}, {attrs['reference']} reference, {attrs['engine']} engine")
+    if {"rule", "reference", "engine"} <= attrs.keys():
+        say(f"rule      {attrs['rule']}, {attrs['reference']} reference, {attrs['engine']} engine")
     if not outcome.headline.empty:
         show_table(outcome.headline)
     for note in outcome.notes:

@@ -1,13 +1,25 @@
-"""A job is a function from a Study and its own settings to an Outcome, named by a file in conf/job."""
+"""A job is a function from a Study and its own settings to an Outcome, named by a file in conf/job.
+
+One whose file says `standalone: true` uses no observer, dataset or rule, and gets a Workplace instead.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from surprise_ppl.experiments.saving import Writer
+
+STANDALONE = "standalone"
+
+
+@dataclass(frozen=True)
+class Workplace:
+    settings: Mapping[str, Any]  # the whole config
+    scratch: Path = Path()  # for unfinished files; the job makes it if it needs it
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from surprise_ppl.engines.choice import EngineChoice, engine_choice
 from surprise_ppl.engines.model.reading import Model, model_name, parameters_of
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.experiments.groups import GROUPS, call_target, keys_in, require_known
+from surprise_ppl.experiments.jobs import STANDALONE, Workplace
 from surprise_ppl.experiments.study.datasets import SEED, as_observed, read_dataset
 from surprise_ppl.experiments.study.models import load_model
 from surprise_ppl.experiments.study.scales import Filled, omitted_scales
@@ -25,9 +26,13 @@ from surprise_ppl.experiments.study.study import Study
 type Reader = Callable[[Mapping[str, Any]], xr.Dataset]
 
 
-def prepare(settings: Mapping[str, Any], read: Reader = read_dataset) -> Study:
+def prepare(settings: Mapping[str, Any], read: Reader = read_dataset) -> Study | Workplace:
     _require_complete(settings)
     _check_options(settings)
+    return Workplace(settings) if settings["job"].get(STANDALONE) else _study(settings, read)
+
+
+def _study(settings: Mapping[str, Any], read: Reader) -> Study:
     model, address = load_model(settings["observer"].get("model"))
     params = _params(model, settings["observer"])
     rule, engine = call_target("rule", settings["rule"]), _engine(settings["engine"])

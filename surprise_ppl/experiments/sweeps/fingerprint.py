@@ -1,11 +1,13 @@
 """A job's identity: its settings, its observer's source, its data and the package's version."""
 
 import ast
+import glob
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,15 +15,30 @@ import xarray as xr
 import surprise_ppl
 from surprise_ppl.experiments.digests import digest
 from surprise_ppl.experiments.groups import TARGET
+from surprise_ppl.experiments.jobs import Workplace
 from surprise_ppl.experiments.study.study import Study
 
 
-def fingerprint(study: Study) -> str:
+def fingerprint(study: Study | Workplace) -> str:
     """Where the job runs has no say, so it can be resumed with another launcher or device."""
     settings = {key: value for key, value in study.settings.items() if key != "device"}
+    if isinstance(study, Workplace):
+        return digest([settings, list(_file_stamps(settings["job"])), surprise_ppl.__version__])
     addresses = [settings["observer"]["model"], *(settings[group][TARGET] for group in ("job", "rule"))]
     sources = [_source_hashes(address) for address in addresses]
     return digest([settings, sources, _data_hashes(study.sample.dataset), surprise_ppl.__version__])
+
+
+def _file_stamps(setting: Any) -> Iterator[tuple[str, int, int]]:
+    """The size and age of each file that the settings name. Films are too large to hash."""
+    if isinstance(setting, dict | list):
+        for inner in setting.values() if isinstance(setting, dict) else setting:
+            yield from _file_stamps(inner)
+    elif isinstance(setting, str):
+        for place in map(Path, sorted({setting, *glob.glob(setting)})):  # noqa: PTH207
+            with suppress(OSError):  # most settings are not paths
+                for file in sorted(place.iterdir()) if setting and place.is_dir() else [place]:
+                    yield str(file), file.stat().st_size, file.stat().st_mtime_ns
 
 
 def _data_hashes(data: xr.Dataset) -> dict[str, list[str]]:

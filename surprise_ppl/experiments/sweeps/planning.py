@@ -12,6 +12,8 @@ from typing import Any
 import xarray as xr
 
 from surprise_ppl.experiments.digests import digest
+from surprise_ppl.experiments.groups import TARGET
+from surprise_ppl.experiments.jobs import STANDALONE, Workplace
 from surprise_ppl.experiments.mistakes import Mistake, first_line, reporting_mistakes
 from surprise_ppl.experiments.study.datasets import read_dataset
 from surprise_ppl.experiments.study.preparing import Reader, prepare
@@ -21,7 +23,7 @@ from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
 from surprise_ppl.experiments.sweeps.job import Job
 from surprise_ppl.experiments.sweeps.variants import Path, Variant, within
 
-type _Attempt = Callable[[Mapping[str, Any]], Study | str]
+type _Attempt = Callable[[Mapping[str, Any]], Study | Workplace | str]
 
 _SEEDS = {("seed",), ("dataset", "seed")}
 
@@ -29,7 +31,7 @@ _SEEDS = {("seed",), ("dataset", "seed")}
 def plan_jobs(variants: list[Variant], numbers: Mapping[str, list[Number]]) -> list[Job]:
     read, jobs = _remembering_reader(), dict[str, Job]()
 
-    def attempt(settings: Mapping[str, Any]) -> Study | str:
+    def attempt(settings: Mapping[str, Any]) -> Study | Workplace | str:
         """The study, or why there is none. The job itself gives the warnings."""
         try:
             with reporting_mistakes(), warnings.catch_warnings(action="ignore"):
@@ -81,7 +83,10 @@ def _fused(
         # More than itself, if other settings interpolate it. They must then move with it.
         reach = set(_differences(base, last)) | {path}
         ends = {values[0]: base, values[-1]: last}
-        if reach <= _SEEDS or (reach == {path} and _is_fusable(path, ends, attempt)):
+        fusable = not base["job"].get(STANDALONE) and (
+            reach <= _SEEDS or (reach == {path} and _is_fusable(path, ends, attempt))
+        )
+        if fusable:
             lists |= dict.fromkeys(reach, values)
         else:
             separate[key] = values
@@ -92,11 +97,11 @@ def _fused(
 
 def _is_fusable(path: Path, ends: Mapping[Number, dict[str, Any]], attempt: _Attempt) -> bool:
     """Whether a list gives what its values give alone. It can't set a shape, an `if` or a filled scale."""
-    alone = {value: study for value in ends if not isinstance(study := attempt(ends[value]), str)}
+    alone = {value: study for value in ends if isinstance(study := attempt(ends[value]), Study)}
     if not alone:
         return True  # one failure says all that there is to say
     together = attempt(_with(ends[next(iter(alone))], {path: list(alone)}))
-    return not isinstance(together, str) and all(
+    return isinstance(together, Study) and all(
         (study.filled, study.plan.engine.name) == (together.filled, together.plan.engine.name)
         for study in alone.values()
     )
@@ -122,6 +127,10 @@ def _name(labels: Mapping[str, Any]) -> str:
     return ",".join(f"{key}={value}" for key, value in labels.items()).replace("/", "|") or "all"
 
 
-def _folder(study: Study) -> str:
-    words = study.settings["observer"]["model"].rpartition(":")[2], type(study.request.rule).__name__.lower()
+def _folder(study: Study | Workplace) -> str:
+    if isinstance(study, Study):
+        model, rule = study.settings["observer"]["model"], type(study.request.rule)
+        words = [model.rpartition(":")[2], rule.__name__.lower()]
+    else:
+        words = study.settings["job"][TARGET].split(".")[-2:-1]
     return "-".join([*(re.sub(r"\W", "_", word)[:40] for word in words), fingerprint(study)])

@@ -1,0 +1,1 @@
+"""One module for each chapter. Its `build(desk)` rewrites that chapter's figures and tables."""
