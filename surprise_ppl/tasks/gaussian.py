@@ -1,15 +1,14 @@
 """Estimating a Gaussian mean that jumps now and then."""
 
-import math
-from collections.abc import Iterable
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.errors import InputError
-from surprise_ppl.tasks.truth import TRUTH_OF
+from surprise_ppl.tasks.checks import Checks, is_finite
+from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed, held
+
+_CHECKS = Checks("Gaussian")
 
 
 def gaussian_jumps(
@@ -19,7 +18,7 @@ def gaussian_jumps(
     noise: float = 4.0,
     low: float = -20.0,
     high: float = 20.0,
-    seed: int | Iterable[int] = 0,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Outcomes `x` ~ Normal(`true_mean`, `noise`), where the mean is drawn from Uniform(`low`, `high`).
 
@@ -27,56 +26,39 @@ def gaussian_jumps(
     those trials. A list of seeds gives a `seed` dimension. A sequence depends on its own seed alone, and
     a longer one starts with the shorter one.
     """
-    _require(_is_whole(trials) and trials >= 1, "trials", trials, "a whole number, 1 or more")
-    _require(_is_finite(hazard) and 0 <= hazard <= 1, "hazard", hazard, "a number from 0 to 1")
-    _require(_is_finite(noise) and noise > 0, "noise", noise, "a positive number")
-    _require(_is_finite(low), "low", low, "a finite number")
-    _require(_is_finite(high) and high > low, "high", high, f"a finite number above low ({low})")
-    several = isinstance(seed, Iterable)
-    seeds: list[Any] = list(seed) if isinstance(seed, Iterable) else [seed]
-    valid = all(_is_whole(one) and one >= 0 for one in seeds) and 0 < len(seeds) == len(set(seeds))
-    _require(valid, "seed", seed, "a whole number, 0 or more, or a list of distinct ones")
-
-    x, mean, change = map(
-        np.stack, zip(*(_sequence(one, trials, hazard, noise, low, high) for one in seeds), strict=True)
+    _CHECKS.require(is_finite(low), "low", low, "a finite number")
+    _CHECKS.require(is_finite(high) and high > low, "high", high, f"a finite number above low ({low})")
+    return _jumps(trials, hazard, noise, seed, lambda rng, count: rng.uniform(low, high, count)).assign_attrs(
+        task=f"gaussian_jumps(hazard={hazard}, noise={noise}, low={low}, high={high})",
+        start_mean=(low + high) / 2,
+        start_sd=float(noise),
     )
-    dims = ("seed", "trial")
-    task = xr.Dataset(
-        {
-            "x": (dims, x),
-            "true_mean": (dims, mean, {TRUTH_OF: "mean"}),
-            "change": (dims, change),
-            "noise": float(noise),
-        },
-        {"seed": seeds, "trial": np.arange(trials)},
-        {
-            "task": f"gaussian_jumps(hazard={hazard}, noise={noise}, low={low}, high={high})",
-            "start_mean": (low + high) / 2,
-            "start_sd": float(noise),
-        },
+
+
+def volatile_gaussian(
+    trials: int = 1000, hazard: float = 0.01, noise: float = 1.0, seed: Seed = 0
+) -> xr.Dataset:
+    """As `gaussian_jumps`, but the mean is drawn from Normal(0, 1) (Liakoni et al. 2021)."""
+    return _jumps(trials, hazard, noise, seed, lambda rng, count: rng.standard_normal(count)).assign_attrs(
+        task=f"volatile_gaussian(hazard={hazard}, noise={noise})", start_mean=0.0, start_sd=1.0
     )
-    return task if several else task.isel(seed=0)
 
 
-def _sequence(
-    seed: int, trials: int, hazard: float, noise: float, low: float, high: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    # With a stream for each, the number of trials does not shift the draws.
-    changes, means, errors = np.random.default_rng(seed).spawn(3)
-    change = changes.random(trials) < hazard
-    change[0] = False
-    mean = means.uniform(low, high, change.sum() + 1)[change.cumsum()]
-    return errors.normal(mean, noise), mean, change
+def _jumps(
+    trials: int,
+    hazard: float,
+    noise: float,
+    seed: Seed,
+    draw_means: Callable[[np.random.Generator, int], np.ndarray],
+) -> xr.Dataset:
+    _CHECKS.whole(1, trials=trials)
+    _CHECKS.probability(hazard=hazard)
+    _CHECKS.positive(noise=noise)
 
+    def draw(rng: np.random.Generator) -> Sequence:
+        changes, means, errors = rng.spawn(3)
+        change = change_points(changes, trials, hazard)
+        mean = held(draw_means(means, change.sum() + 1), change)
+        return {"x": errors.normal(mean, noise), "true_mean": mean, "change": change}
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _require(holds: bool, name: str, value: Any, requirement: str) -> None:
-    if not holds:
-        raise InputError(f"The Gaussian task's {name} must be {requirement}, not {value!r}.")
+    return for_each_seed(draw, seed, _CHECKS).assign(noise=float(noise))
