@@ -29,7 +29,9 @@ def write_netcdf(dataset: xr.Dataset, path: str | PathLike[str]) -> None:
 
 
 @contextmanager
-def filling_netcdf(dataset: xr.Dataset, path: str | PathLike[str]) -> Iterator[dict[str, Any]]:
+def filling_netcdf(
+    dataset: xr.Dataset, path: str | PathLike[str], dtype: type = float
+) -> Iterator[dict[str, Any]]:
     """Like `write_netcdf`, but the caller writes the values of the data variables, which are floats."""
     import h5netcdf
 
@@ -42,7 +44,7 @@ def filling_netcdf(dataset: xr.Dataset, path: str | PathLike[str]) -> Iterator[d
             variables = {}
             for name, array in dataset.data_vars.items():
                 variables[str(name)] = file.create_variable(
-                    _escape(name), tuple(map(_escape, array.dims)), float
+                    _escape(name), tuple(map(_escape, array.dims)), dtype
                 )
                 variables[str(name)].attrs.update(_stored_attrs(array.attrs))
             yield variables

@@ -1,1 +1,25 @@
 """Surprise maps of video, and their scores against gaze."""
+
+import importlib
+from typing import Any
+
+# Each name is imported on first use, from its module under this package.
+_HOMES = {
+    "Layout": "models.base",
+    "MODELS": "models.registry",
+    "MapModel": "models.base",
+    "load_maps": "storing",
+    "surprise_maps": "maps",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

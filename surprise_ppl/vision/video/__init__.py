@@ -1,0 +1,1 @@
+"""Video files and arrays as upright RGB frames with their times."""

@@ -1,0 +1,45 @@
+"""A quick pass over a file's packets, so that a file cut short is refused before any work is done."""
+
+from typing import Any, NamedTuple
+
+from surprise_ppl.errors import InputError
+
+_SLACK = 0.25  # seconds; whole files differ this much from their headers, through padding and rounding
+_MICROSECOND = 1e-6
+
+
+class Survey(NamedTuple):
+    frames: int
+    frame_rate: float
+
+
+def survey(container: Any, stream: Any, name: str) -> Survey:
+    count, first, last, end, cut = 0, float("inf"), -float("inf"), -float("inf"), False
+    for packet in container.demux():
+        if not packet.size:
+            continue
+        mine = packet.stream.index == stream.index
+        count += mine and not packet.is_discard
+        cut = packet.is_corrupt if mine else cut
+        if (tick := packet.dts if packet.pts is None else packet.pts) is not None:
+            time = float(tick * packet.time_base)
+            end = max(end, time + float((packet.duration or 0) * packet.time_base))
+            if mine and not packet.is_discard:
+                first, last = min(first, time), max(last, time)
+    if not count:
+        raise InputError(f"{name} holds no frames. It may be truncated: copy or download it again.")
+    rate = (count - 1) / (last - first) if last > first else float(stream.guessed_rate or 25)
+    promised = _promised_seconds(container, stream)
+    if cut or (last >= first and end + max(_SLACK, 2 / rate) < promised):
+        of = f" of {promised:.2f} s" if promised > end else ""
+        raise InputError(
+            f"{name} is truncated: it breaks off after {count} frames, at {max(end, 0):.2f} s{of}. "
+            "Copy or download it again."
+        )
+    return Survey(count, rate)
+
+
+def _promised_seconds(container: Any, stream: Any) -> float:
+    if container.format.name == "avi":  # FFmpeg shortens an AVI's duration to suit the size of the file
+        return float(stream.frames * stream.time_base)
+    return (container.duration or 0) * _MICROSECOND
