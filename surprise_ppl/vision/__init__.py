@@ -9,6 +9,7 @@ _HOMES = {
     "MODELS": "models.registry",
     "MapModel": "models.base",
     "load_maps": "storing",
+    "score_gaze": "gaze.scoring",
     "surprise_maps": "maps",
 }
 

@@ -1,0 +1,147 @@
+"""`score_gaze`: how well maps predict where saccades land."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import count
+from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from surprise_ppl.errors import InputError, listed
+from surprise_ppl.vision.gaze.clips import Clip, find_clips
+from surprise_ppl.vision.gaze.intervals import label_scores
+from surprise_ppl.vision.gaze.landings import FATES, FAULTS, NO_MAPS, Criteria, Landings, find_landings
+from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS, agreement_weights
+from surprise_ppl.vision.gaze.showing import choose_models, map_videos, showing
+from surprise_ppl.vision.gaze.tables import Format, GazeTables, read_gaze, rows_by_clip
+from surprise_ppl.vision.gaze.tallies import tally
+from surprise_ppl.vision.gaze.units import GazeWarning
+from surprise_ppl.vision.grid import check_blur
+
+_LARGEST_PANEL, _MOST_RESAMPLES = 200, 20_000
+
+
+def score_gaze(
+    clips: Any,
+    gaze: GazeTables,
+    model: Any = None,
+    *,
+    blur: float | Sequence[float] = 0,
+    min_amplitude: float = 60,
+    start: float = 0.3,
+    lead: float = 0.03,
+    panel: int = 4,
+    resamples: int = 2000,
+    seed: int = 0,
+    store: str | PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    **reading: Any,
+) -> xr.Dataset:
+    """Each model's scores against gaze, with 95% intervals over clips and paired differences.
+
+    Args:
+        clips: videos or maps, as a file, a folder, a glob, a DataArray, {clip: one} or {model: {clip: maps}}.
+        gaze: fixations or raw samples, as a file, a glob, a DataFrame or {clip: one}.
+        model: as in `surprise_maps`, and also "other_observers". With maps, it chooses among them.
+        blur: a Gaussian's σ in cells. From a list, each clip takes the one that is best on the other clips.
+        min_amplitude: the shortest saccade that is scored, in pixels.
+        start: the time of the earliest landing that is scored, in seconds.
+        lead: how long before a fixation its saccade began, in seconds. Raw samples need none.
+        panel: agreement is counted among this many observers.
+        resamples: of the clips, for the intervals.
+        store: a folder in which to keep the maps that are made from videos.
+        progress: called with the number of steps done and the number in all.
+        reading: `columns`, `kind`, `time_unit`, `video_box` and `pixels_per_degree`, and `read_trials`'s
+            `where`, `sheet`, `header`, `footer` and `decimal`.
+    """
+    written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
+    for name, value in asdict(criteria).items():
+        if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+            raise InputError(f"`{name}` must be a number, 0 or more, not {value!r}.")
+    for name, value, least, most in (
+        ("panel", panel, 1, _LARGEST_PANEL),
+        ("resamples", resamples, 0, _MOST_RESAMPLES),
+    ):
+        if not (isinstance(value, Integral) and least <= value <= most):
+            raise InputError(f"`{name}` must be a whole number from {least} to {most:,}, not {value!r}.")
+    found = find_clips(clips)
+    models = choose_models(model, found)
+    rows = rows_by_clip(read_gaze(gaze, written, next(iter(found)) if len(found) == 1 else None), found)
+    landings = {
+        name: find_landings(rows[name], name, clip.screen, written, criteria) for name, clip in found.items()
+    }
+    fates = _account(rows, landings)
+    found = _with_landings(found, landings, fates, len(blurs))
+    if OTHER_OBSERVERS in models.values() and all(np.isnan(own.others).all() for own in landings.values()):
+        raise InputError(
+            f"{OTHER_OBSERVERS!r} needs two observers of a clip. Name them with columns={{'observer': ...}}."
+        )
+
+    steps, done = (
+        len(models) + len(found) * any(not isinstance(one, str) for one in models.values()),
+        count(1),
+    )
+
+    def advance() -> None:
+        if progress:
+            progress(next(done), steps)
+
+    weights = [agreement_weights(landings[name], panel) for name in found]
+    tallies = {}
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for label, one in map_videos(found, models, Path(store or scratch).expanduser(), advance).items():
+            showings = [showing(one, name, clip, landings[name]) for name, clip in found.items()]
+            tallies[label] = tally(showings, weights, blurs)
+            advance()
+    scores = label_scores(tallies, list(found), blurs, resamples, seed).assign(rows=fates)
+    return scores.assign_attrs(**asdict(criteria), panel=panel, resamples=resamples, seed=seed)
+
+
+def _blurs(blur: Any) -> np.ndarray:
+    blurs = list(blur) if isinstance(blur, Sequence | np.ndarray) and len(blur) else [blur]
+    for one in blurs:
+        check_blur(one)
+    return np.unique(np.array(blurs, float))
+
+
+def _account(rows: Mapping[str, pd.DataFrame], landings: Mapping[str, Landings]) -> xr.DataArray:
+    """What became of the rows. Those that a fault cost are also warned of."""
+    fates = [
+        landings[name].fates if name in landings else Counter({NO_MAPS: len(rows[name])}) for name in rows
+    ]
+    counts = [[own[fate] for own in fates] for fate in FATES]
+    account = xr.DataArray(counts, {"fate": list(FATES), "gaze_on": list(rows)})
+    if lost := describe(account.sel(fate=list(FAULTS))):
+        warnings.warn(f"Gaze was left out: {lost}. `rows` has the counts by clip.", GazeWarning, stacklevel=3)
+    return account
+
+
+def describe(rows: xr.DataArray) -> str:
+    """The counts of each fate, in words."""
+    totals = rows.sum("gaze_on").to_series()
+    return "; ".join(f"{total:,} {fate}" for fate, total in totals[totals > 0].items())
+
+
+def _with_landings(
+    clips: Mapping[str, Clip], landings: Mapping[str, Landings], fates: xr.DataArray, blurs: int
+) -> dict[str, Clip]:
+    kept = {name: clip for name, clip in clips.items() if len(landings[name])}
+    if not kept:
+        raise InputError(
+            f"No saccade is left to score: {describe(fates)}. Check the units, `start` and `min_amplitude`."
+        )
+    if blurs > 1 and len(kept) < 3:
+        raise InputError(f"Choosing a blur needs three clips or more, not {len(kept)}. Give one number.")
+    if empty := [name for name in clips if name not in kept]:
+        warnings.warn(f"No saccade is left to score on {listed(empty)}.", GazeWarning, stacklevel=3)
+    if len(kept) == 1:
+        warnings.warn("With one clip, there is no shuffled AUC and no interval.", GazeWarning, stacklevel=3)
+    return kept
