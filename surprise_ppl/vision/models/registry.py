@@ -7,6 +7,8 @@ from surprise_ppl.vision.models.base import MapModel
 
 # Where each class lives, under surprise_ppl.vision. A name stands for its class with default settings.
 MODELS = {
+    "itti_baldi": "models.itti_baldi:IttiBaldi",
+    "outlier": "models.itti_baldi:Outlier",
     "frame_difference": "models.baselines:FrameDifference",
     "central_blob": "models.baselines:CentralBlob",
 }

@@ -1,0 +1,1 @@
+"""The 72 feature maps of Itti and Baldi’s model."""
