@@ -21,6 +21,7 @@ _MOST_STEPS_BACK = 0.25  # in a table that is in order of time
 @dataclass(frozen=True)
 class Recording:
     observer: str
+    viewing: str
     sampled: bool  # raw samples, or else fixations
     time: np.ndarray
     until: np.ndarray
@@ -65,7 +66,13 @@ def _recording(rows: pd.DataFrame, sampled: bool) -> Recording:
     observer = rows["observer"].iloc[0]
     place = f"{rows['source'].iloc[0]}, observer {observer!r}"
     return Recording(
-        observer, sampled, time, time + lasts + _LONGEST_SACCADE, rows[["x", "y"]].to_numpy(), place
+        observer,
+        rows["viewing"].iloc[0],
+        sampled,
+        time,
+        time + lasts + _LONGEST_SACCADE,
+        rows[["x", "y"]].to_numpy(),
+        place,
     )
 
 

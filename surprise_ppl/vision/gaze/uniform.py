@@ -54,7 +54,7 @@ def coarse(histograms: np.ndarray) -> np.ndarray:
 
 
 def kl(histograms: np.ndarray) -> np.ndarray:
-    """The mean of the two directions, in nats, for (..., 2, bin). Half a landing in each bin keeps it finite."""
+    """The mean of both directions, for (..., 2, bin). Half a landing in each bin keeps it finite."""
     counts = coarse(histograms) + 0.5
     human, random = np.moveaxis(counts / counts.sum(axis=-1, keepdims=True), -2, 0)
     divergence = 0.5 * ((human - random) * np.log(human / random)).sum(axis=-1)
