@@ -15,7 +15,7 @@ OBSERVERS = {
 }
 
 
-@pytest.mark.parametrize("rule", ["Bayes", "Leaky", "Delta", "SMiLe"])
+@pytest.mark.parametrize("rule", ["Bayes", "Leaky", "Delta", "SMiLe", "VariationalSMiLe"])
 @pytest.mark.parametrize("family", OBSERVERS)
 def test_known_values(shared, family, rule):
     cases = json.loads((shared / "reference" / "known_values.json").read_text())

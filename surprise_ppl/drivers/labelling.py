@@ -152,7 +152,8 @@ def _attributes(
     request: Request, plan: Plan, sequences: Sequences, columns: Mapping[str, str]
 ) -> dict[str, Any]:
     parameters = request.parameters
-    settings = ", ".join(f"{name}={_recorded(varying)}" for name, varying in parameters.rule.items())
+    of_rule = {name: _recorded(varying) for name, varying in parameters.rule.items()} | request.rule.options
+    settings = ", ".join(f"{name}={value}" for name, value in of_rule.items())
     sources = {name: f"default: {parameter.default!r}" for name, parameter in request.signature.items()}
     sources |= {name: f"params: {value!r}" for name, value in parameters.static.items()}
     sources |= {name: f"params: {_recorded(varying)}" for name, varying in parameters.observer.items()}

@@ -32,7 +32,7 @@ class Lanes:
 
     count: int
     constants: Sequence[Any]
-    rule: type[Rule]
+    rule: Rule  # for its kind and options; `rule_parameters` has the rest
     rule_parameters: Mapping[str, Rows]
     settings: Mapping[str, Rows]  # every argument, as it is at the start of a sequence
     trials: Mapping[str, Rows]
@@ -66,7 +66,7 @@ class Lanes:
             if name in plan.program.arguments
         }
         of_rule = {name: Rows(*varying.rows(sizes)) for name, varying in parameters.rule.items()}
-        return cls(math.prod(sizes.values()), constants, type(rule), of_rule, settings, trials, seed)
+        return cls(math.prod(sizes.values()), constants, rule, of_rule, settings, trials, seed)
 
     @property
     def length(self) -> int:
@@ -79,7 +79,7 @@ class Lanes:
 
     def setup(self, lanes: Any = slice(None)) -> Setup:
         rule = self.rule.unchecked(
-            {name: rows.for_lanes(lanes) for name, rows in self.rule_parameters.items()}
+            {name: rows.for_lanes(lanes) for name, rows in self.rule_parameters.items()}, self.rule.options
         )
         arguments = {name: rows.for_lanes(lanes) for name, rows in self.settings.items()}
         return Setup(self.constants, arguments, rule, np.uint32(self.seed))  # type: ignore[arg-type]

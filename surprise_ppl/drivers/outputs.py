@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from surprise_ppl.engines.interface import Engine, Reference
+from surprise_ppl.engines.interface import BY_BLOCK, Engine, Reference
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.measures import available_measures, statistics_of
@@ -16,7 +16,7 @@ def choose_outputs(
     asked: Sequence[str] | None, program: Program, engine: Engine, rule: Rule, reference: Reference
 ) -> tuple[str, ...]:
     """The measures to compute. An engine that samples adds their errors and its sample size itself."""
-    if rule.needs_scaled_likelihood and (reason := engine.refusals.get("confidence_corrected")):
+    if rule.works_by_block and (reason := engine.refusals.get(BY_BLOCK)):
         raise InputError(f"{type(rule).__name__} can't run on the {engine.name} engine: {reason}.")
     if asked is None:
         return tuple(

@@ -32,7 +32,7 @@ def write_stream(path: str | PathLike[str], saved: Saved) -> None:
     content = {
         "format_version": _FORMAT_VERSION,
         **saved._asdict(),
-        "rule": {"name": type(saved.rule).__name__, "parameters": saved.rule.parameters},
+        "rule": {"name": type(saved.rule).__name__, "parameters": saved.rule.parameters | saved.rule.options},
         "params": {
             name: {"__fixed__": v.value} if isinstance(v, fixed) else v for name, v in saved.params.items()
         },

@@ -29,6 +29,8 @@ class Blend(NamedTuple):
         return 0 if self.likelihood is self.reference else self.likelihood - self.reference
 
 
+BY_BLOCK = "<by block>"  # among an engine's refusals: changing only the blocks that a trial reads
+
 BELIEF = Blend(belief=1)
 PRIOR = Blend(prior=1)
 POSTERIOR = Blend(belief=1, likelihood=1)
@@ -38,6 +40,10 @@ SCALED_LIKELIHOOD = Blend(likelihood=1, reference=1)
 def on_path(gamma: Array, rest: Array) -> Blend:
     """q_γ ∝ belief^(1−γ) · (scaled likelihood)^γ. `rest` is 1−γ, which subtraction would lose near γ = 1."""
     return Blend(belief=rest, likelihood=gamma, reference=gamma)
+
+
+class Mixing(NamedTuple):
+    components: int | None  # the most to keep, for an engine that holds them apart; None keeps all
 
 
 class Demands(NamedTuple):

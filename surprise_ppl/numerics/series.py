@@ -1,5 +1,6 @@
 """Polynomials, and the gap between a logarithm and its tangent, without cancellation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,3 +49,8 @@ def log_gap(change: Array, ratio: Array) -> Array:
     """
     near = is_near_one(ratio)
     return jnp.where(near, log_gap_series(jnp.where(near, change, 0)), change - jnp.log(ratio))
+
+
+def bounded_exp(exponent: Array) -> Array:
+    """exp, kept finite so that a weight of zero still cancels it."""
+    return jnp.exp(jnp.minimum(exponent, 0.9 * math.log(jnp.finfo(exponent.dtype).max)))

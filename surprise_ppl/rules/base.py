@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from surprise_ppl.engines.interface import Belief, Beliefs, Blend, Encounter
+from surprise_ppl.engines.interface import Belief, Beliefs, Blend, Encounter, Mixing
 from surprise_ppl.errors import InputError
 
 type Parameter = Any  # a number, a list or array to sweep, or a DataArray to align
@@ -22,19 +22,25 @@ def between(low: float, high: float) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """A way to learn. A subclass is a frozen dataclass of parameters that defines `learn`."""
+    """A way to learn. A subclass is a frozen dataclass that defines `learn`.
+
+    Fields made by `between` are parameters, which can be swept and fitted. Others are fixed options.
+    """
 
     has_gamma: ClassVar[bool] = False
     needs_scaled_likelihood: ClassVar[bool] = False
     needs_bound: ClassVar[bool] = False  # KL(scaled likelihood ‖ belief)
     needs_prior_evidence: ClassVar[bool] = False
-    forgets: ClassVar[bool] = True
+    forgets: ClassVar[bool] = True  # so that the recent past alone sets the belief
+    works_by_block: ClassVar[bool] = False  # it changes only the blocks that a trial reads
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(
             cls,
-            lambda rule: (tuple(rule.parameters.values()), tuple(rule.parameters)),
-            lambda names, values: cls.unchecked(dict(zip(names, values, strict=True))),
+            lambda rule: (tuple(rule.parameters.values()), tuple(rule.options.items())),
+            lambda options, values: cls.unchecked(
+                dict(zip(cls.ranges(), values, strict=True)), dict(options)
+            ),
         )
 
     def __post_init__(self) -> None:
@@ -48,14 +54,14 @@ class Rule:
                     raise InputError(f"{self.requirement(name)}, not {one!r}.")
 
     @classmethod
-    def unchecked(cls, parameters: Mapping[str, Any]) -> Self:
+    def unchecked(cls, parameters: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> Self:
         rule = object.__new__(cls)
-        vars(rule).update(parameters)
+        vars(rule).update(parameters, **options or {})
         return rule
 
     @classmethod
     def ranges(cls) -> dict[str, tuple[float, float]]:
-        return {field.name: field.metadata["range"] for field in dataclasses.fields(cls)}
+        return {field.name: field.metadata["range"] for field in dataclasses.fields(cls) if field.metadata}
 
     @classmethod
     def requirement(cls, name: str) -> str:
@@ -66,6 +72,17 @@ class Rule:
     @property
     def parameters(self) -> dict[str, Parameter]:
         return {name: getattr(self, name) for name in self.ranges()}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in self.ranges()
+        }
+
+    @property
+    def mixing(self) -> Mixing | None:
+        """How the rule's beliefs are mixtures, if they are."""
+        return None
 
     def prepare(self, beliefs: Beliefs, belief: Belief) -> Belief:
         """The belief just before a trial, observed or not."""

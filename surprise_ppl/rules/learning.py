@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import POSTERIOR, Belief, Beliefs, Blend, Encounter, on_path
+from surprise_ppl.numerics.lanes import held
+from surprise_ppl.numerics.series import bounded_exp
 from surprise_ppl.rules.base import Parameter, Rule, between
 from surprise_ppl.rules.bound import bounded_step
 
@@ -39,7 +42,7 @@ class Delta(Rule):
     """π ← π^(1−γ)·p̂^γ, with γ the fixed `rate`. Once π is as wide as the noise, it is the delta rule."""
 
     rate: Parameter = between(0, 1)
-    has_gamma = needs_scaled_likelihood = True
+    has_gamma = works_by_block = needs_scaled_likelihood = True
 
     def learn(self, encounter: Encounter) -> tuple[Blend, Array]:
         return on_path(self.rate, 1 - self.rate), self.rate
@@ -54,8 +57,31 @@ class SMiLe(Rule):
     """
 
     m: Parameter = between(0, math.inf)
-    has_gamma = needs_scaled_likelihood = needs_bound = True
+    has_gamma = works_by_block = needs_scaled_likelihood = needs_bound = True
 
     def learn(self, encounter: Encounter) -> tuple[Blend, Array]:
         blend = bounded_step(encounter, self.m)
         return blend, jnp.asarray(blend.likelihood)
+
+
+@dataclass(frozen=True)
+class VariationalSMiLe(Rule):
+    """Variational SMiLe (Liakoni, Modirshanechi, Gerstner & Brea 2021): π ← π^(1−γ)·π₀^γ·L.
+
+    γ = m·BF/(1 + m·BF), where BF = P(x; π₀)/P(x; π). With m = h/(1−h), γ is the probability of a change
+    under a hazard h.
+    """
+
+    m: Parameter = between(0, math.inf)
+    has_gamma = works_by_block = needs_prior_evidence = True
+
+    def learn(self, encounter: Encounter) -> tuple[Blend, Array]:
+        log_factor = encounter.log_prior_evidence() - encounter.log_evidence()
+        some = self.m > 0
+        log_odds = jnp.log(jnp.where(some, self.m, 1)) + log_factor
+        # At m = 0 this spelling has the same value, and a slope.
+        gamma = jnp.where(
+            some, jax.nn.sigmoid(log_odds), jnp.where(some, 0, self.m) * bounded_exp(log_factor)
+        )
+        gamma, rest = held((gamma, jnp.where(some, jax.nn.sigmoid(-log_odds), 1 - gamma)))
+        return Blend(belief=rest, prior=gamma, likelihood=1), gamma

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from jax import Array
 
-from surprise_ppl.engines.interface import Belief, Engine
+from surprise_ppl.engines.interface import BY_BLOCK, Belief, Engine
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.nodes.space import Space, density_of
 
@@ -70,9 +70,9 @@ class NodeEngine:
     def refusals(self) -> Mapping[str, str]:
         found, sites, observed = {}, self.space.sites, self.space.program.observed[0]
         if self._site_of_blocks:
-            found["confidence_corrected"] = (
+            found[BY_BLOCK] = found["confidence_corrected"] = (
                 f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate "
-                "engine can treat blocks apart. Use Bayes or Leaky, or give each block a sequence of its own"
+                "engine can treat blocks apart. Use Bayes, Leaky or ChangePoint, or give each block its own sequence"
             )
         if density_of(observed).get("mean") is None:
             reason = f"NumPyro gives no mean for site {observed.name!r} ({observed.label})"

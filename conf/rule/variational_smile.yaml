@@ -1,0 +1,2 @@
+_target_: surprise_ppl.rules.VariationalSMiLe
+m: 0.1
