@@ -43,6 +43,8 @@ class Measure(NamedTuple):
     needs_observation: bool = True
     needs_scaled_likelihood: bool = False
     needs_prior_evidence: bool = False
+    needs_prediction: bool = False
+    needs_predictive: bool = False
 
 
 MEASURES: dict[str, Measure] = {}
@@ -80,12 +82,12 @@ def confidence_corrected(update: Update) -> Array:
 
 @_measure("log P(x; prior) - log P(x; belief)", needs_prior_evidence=True)
 def log_bayes_factor(update: Update) -> Array:
-    return update.encounter.log_prior_evidence() - update.encounter.log_evidence()
+    return update.encounter.log_prior_evidence() - update.encounter.log_settled_evidence()
 
 
 @_measure("KL(next belief || belief)")
 def belief_shift(update: Update) -> Array:
-    return update.encounter.divergence(update.blend, BELIEF)
+    return update.encounter.shift(update.blend)
 
 
 @_measure("the rule's adaptation rate", "1")

@@ -15,19 +15,20 @@ OBSERVERS = {
 }
 
 
-@pytest.mark.parametrize("rule", ["Bayes", "Leaky", "Delta", "SMiLe", "VariationalSMiLe"])
+@pytest.mark.parametrize("rule", ["Bayes", "Leaky", "Delta", "SMiLe", "VariationalSMiLe", "ChangePoint"])
 @pytest.mark.parametrize("family", OBSERVERS)
 def test_known_values(shared, family, rule):
     cases = json.loads((shared / "reference" / "known_values.json").read_text())
     cases = [case for case in cases if (case["family"], case["rule"]) == (family, rule)]
     assert cases
     model, mean = OBSERVERS[family]
+    exact = {"components": None} if rule == "ChangePoint" else {}
     for case in cases:
         expected = {mean if name == "mean" else name: np.array(v) for name, v in case["expected"].items()}
         result = sp.observe(
             model,
             case["x"],
-            rule=getattr(sp.rules, rule)(**case["rule_parameters"]),
+            rule=getattr(sp.rules, rule)(**case["rule_parameters"], **exact),
             params={name: sp.fixed(value) for name, value in case["observer"].items()},
             outputs=expected,
         )

@@ -20,7 +20,9 @@ def choose_outputs(
         raise InputError(f"{type(rule).__name__} can't run on the {engine.name} engine: {reason}.")
     if asked is None:
         return tuple(
-            name for name in _defaults(program, engine, rule, reference) if name not in engine.refusals
+            name
+            for name in _defaults(program, engine, rule, reference)
+            if name not in {*engine.refusals, *engine.costly}
         )
     available = available_measures(program.latents)
     names = []

@@ -64,7 +64,7 @@ class Plan:
 
     def for_length(self, trials: int) -> "Plan":
         """With room to remember that many trials, if the engine needs to."""
-        capacity = 0 if self.engine.vectorised else max(128, 2 ** trials.bit_length())
+        capacity = max(128, 2 ** trials.bit_length()) if self.engine.remembers else 0
         return replace(self, demands=self.demands._replace(capacity=capacity))
 
 
@@ -158,6 +158,7 @@ class Request:
             self.engine,
             (program, constants),
             lambda: read_model(self.model, offers, self.parameters.static, densities=True),
+            self.rule.mixing,
         )
         outputs = choose_outputs(self.outputs, program, engine, self.rule, self.reference)
         demands = self._demands(program, outputs, (*data, *[PREVIOUS] * bool(previous_of)), can_raise)
@@ -182,7 +183,9 @@ class Request:
             bound=rule.needs_bound,
             prior_evidence=rule.needs_prior_evidence or any(m.needs_prior_evidence for m in measures),
             moments=any(measure.site for measure in measures),
-            prediction=any(measure.per_outcome for measure in measures),
+            prediction=any(measure.per_outcome or measure.needs_prediction for measure in measures),
+            predictive=any(measure.needs_predictive for measure in measures),
+            mixes=rule.mixing is not None,
             gradients=not can_raise,
             data=tuple(sorted(data)),
             capacity=0,

@@ -84,13 +84,10 @@ class RunningBelief:
     def _make_room(self, trials: int) -> None:
         self._plan = self._plan.for_length(trials)
         self._prior, _ = _begin(self._plan, self._setup)
-        self._belief = jax.tree.map(
-            lambda held, room: np.pad(
-                held, [(0, new - old) for old, new in zip(held.shape, room.shape, strict=True)]
-            ),
-            self._belief,
-            self._prior,
-        )
+        with jax.enable_x64(True):
+            self._belief = jax.tree.map(
+                lambda held, room: room.at[tuple(map(slice, held.shape))].set(held), self._belief, self._prior
+            )
 
     def _shaped(self, values: Mapping[str, np.ndarray], trial: int) -> dict[str, np.ndarray]:
         if values.keys() != self._first.keys():

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from surprise_ppl.engines.conjugate.engine import ConjugateEngine
+from surprise_ppl.engines.conjugate.mixtures.engine import MixtureEngine
 from surprise_ppl.engines.conjugate.pairing import NotConjugateError
 from surprise_ppl.engines.grid.engine import Grid, GridEngine, grid_obstacle
-from surprise_ppl.engines.interface import Engine
+from surprise_ppl.engines.interface import Engine, Mixing
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.nodes.space import Space
 from surprise_ppl.engines.particles.engine import ParticleEngine, Particles, particle_obstacle
@@ -34,23 +35,29 @@ def engine_choice(given: Any) -> EngineChoice:
 
 
 def choose_engine(
-    choice: EngineChoice, plain: Traced, with_densities: Callable[[], Traced]
+    choice: EngineChoice, plain: Traced, with_densities: Callable[[], Traced], mixing: Mixing | None
 ) -> tuple[Engine, Traced]:
     """The engine, and the tracing of the model that it runs on."""
     reason = "it was asked for"
     if isinstance(choice, str):
         found = _conjugate(plain[0])
         if not isinstance(found, str):
-            return found, plain
+            return MixtureEngine(found.pairing, mixing.components) if mixing else found, plain
         if choice == "conjugate":
             raise InputError(f'The model is not conjugate: {found}. Use engine="auto".')
         reason = f"the model is not conjugate, as {found}"
+    if mixing and mixing.components == 1:
+        raise InputError(
+            f"The reduced Bayesian model, which has one component, needs the conjugate engine. "
+            f"Another would run because {reason}. "
+            "It can run ChangePoint exactly, if you leave `components` out."
+        )
     traced = with_densities()
     return _numerical(traced[0], choice, reason), traced
 
 
 @functools.lru_cache(maxsize=256)
-def _conjugate(program: Program) -> Engine | str:
+def _conjugate(program: Program) -> ConjugateEngine | str:
     try:
         return ConjugateEngine.of(program)
     except NotConjugateError as reason:

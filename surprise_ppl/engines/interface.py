@@ -56,6 +56,8 @@ class Demands(NamedTuple):
     prior_evidence: bool
     moments: bool
     prediction: bool
+    predictive: bool  # the densities of outcomes other than the observed one
+    mixes: bool
     gradients: bool
     data: tuple[str, ...]  # the arguments that change from trial to trial
     capacity: int  # more than the number of trials, for an engine that remembers them
@@ -80,6 +82,15 @@ class Encounter(Protocol):
 
     def log_prior_evidence(self) -> Array:
         """log P(x; prior)."""
+
+    def log_settled_evidence(self) -> Array:
+        """log P(x) under the belief as it was before this trial's `mix`."""
+
+    def log_predictive(self, blend: Blend, trial: Trial) -> Array:
+        """log P(x) of another trial, under the belief or under the blend once it is adopted."""
+
+    def shift(self, blend: Blend) -> Array:
+        """KL(the blend once it is adopted ‖ belief)."""
 
     def divergence(self, first: Blend, second: Blend) -> Array:
         """KL(first ‖ second). With ψ(γ) the log normaliser of q_γ, KL(q_γ ‖ belief) is γψ′(γ) − ψ(γ)."""
@@ -118,6 +129,9 @@ class Beliefs(Protocol):
     def forget(self, belief: Belief, retention: Array) -> Belief:
         """belief^retention · prior^(1−retention), in every block."""
 
+    def mix(self, belief: Belief, hazard: Array) -> Belief:
+        """(1 − hazard)·belief + hazard·prior, with all blocks reset together."""
+
     def meet(self, belief: Belief, trial: Trial, rule: Learner) -> Encounter:
         """The engine may try the rule out, to learn where the next belief will lie."""
 
@@ -148,6 +162,14 @@ class Engine(Protocol):
         """Whether lanes advance together. If not, it is given one lane, and its beliefs have no lane axis."""
 
     @property
+    def remembers(self) -> bool:
+        """Whether its beliefs need room for every trial."""
+
+    @property
+    def costly(self) -> frozenset[str]:
+        """The outputs that it gives only on request."""
+
+    @property
     def blocks(self) -> int:
         """How many parts of the latent it can update apart."""
 
@@ -158,6 +180,9 @@ class Engine(Protocol):
     @property
     def refusals(self) -> Mapping[str, str]:
         """The outputs that it can't give for this model, with the reasons."""
+
+    def numbers_held(self, demands: Demands) -> int:
+        """About how large one lane's belief is. Only vectorised engines are asked."""
 
     def stronger(self) -> "Engine | None":
         """What to try if a fault says that more resources might help."""

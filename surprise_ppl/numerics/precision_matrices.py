@@ -54,13 +54,17 @@ def solve_lower(lower: Array, columns: Array) -> Array:
     return _unstacked(solve_triangular(_stacked(lower), _stacked(columns), lower=True))
 
 
+def inverse(matrix: Array) -> Array:
+    if len(matrix) == 1:
+        return 1 / matrix
+    factor = _factor(matrix)
+    half = solve_triangular(factor, jnp.broadcast_to(jnp.eye(len(matrix)), factor.shape), lower=True)
+    return _unstacked(half.mT @ half)
+
+
 def variances(matrix: Array) -> Array:
     """The diagonal of the inverse."""
-    if len(matrix) == 1:
-        return 1 / matrix[0]
-    factor = _factor(matrix)
-    inverse = solve_triangular(factor, jnp.broadcast_to(jnp.eye(len(matrix)), factor.shape), lower=True)
-    return jnp.moveaxis((inverse**2).sum(axis=-2), -1, 0)
+    return jnp.moveaxis(_diagonal(_stacked(inverse(matrix))), -1, 0)
 
 
 def log_determinant(matrix: Array) -> Array:

@@ -54,3 +54,14 @@ def log_gap(change: Array, ratio: Array) -> Array:
 def bounded_exp(exponent: Array) -> Array:
     """exp, kept finite so that a weight of zero still cancels it."""
     return jnp.exp(jnp.minimum(exponent, 0.9 * math.log(jnp.finfo(exponent.dtype).max)))
+
+
+def off_zero(positive: Array) -> Array:
+    """Just large enough that its logarithm and its inverse have finite slopes."""
+    return jnp.maximum(positive, float(jnp.finfo(positive.dtype).tiny) ** 0.45)
+
+
+def log_weights(weights: Array) -> Array:
+    """With a finite stand-in for log 0, so that gradients stay finite."""
+    some = weights > off_zero(jnp.zeros((), weights.dtype)) ** 2
+    return jnp.where(some, jnp.log(jnp.where(some, weights, 1)), -1e30)

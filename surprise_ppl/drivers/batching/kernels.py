@@ -15,7 +15,7 @@ from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.engines.interface import Belief
 
 _LANES = "lanes"
-_COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Kernels(NamedTuple):
@@ -64,4 +64,4 @@ def _sharded(run: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
 @functools.lru_cache(maxsize=256)
 def kernels(plan: Plan, devices: Devices) -> Kernels:
     begin, advance = (_sharded(functools.partial(run, plan), devices) for run in (scan.begin, _tile))
-    return Kernels(jax.jit(begin), jax.jit(advance, compiler_options=_COMPILER_OPTIONS))
+    return Kernels(jax.jit(begin), jax.jit(advance, compiler_options=COMPILER_OPTIONS))

@@ -53,9 +53,11 @@ def best_width(plan: Plan, devices: Devices) -> int:
     """How many lanes a device should have in a tile, given enough of them."""
     if not plan.engine.vectorised:
         return 1
+    held = plan.engine.numbers_held(plan.demands)
     if not devices.is_cpu:
-        return _power_of_two(_ACCELERATOR_BUDGETS[0] / _belief_size(plan))
-    return min(_WIDEST_ON_CPU, max(_NARROWEST, _power_of_two(_CPU_BUDGETS[0] / _belief_size(plan))))
+        return _power_of_two(_ACCELERATOR_BUDGETS[0] / held)
+    narrowest = min(_NARROWEST, max(_VECTOR, _power_of_two(_CPU_BUDGETS[1] / held)))
+    return min(_WIDEST_ON_CPU, max(narrowest, _power_of_two(_CPU_BUDGETS[0] / held)))
 
 
 @dataclass

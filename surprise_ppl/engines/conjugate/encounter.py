@@ -62,7 +62,7 @@ class ConjugateEncounter:
         self._sites = pairing.program.observed
         self._likelihoods = [pairing.likelihood(site, trial) for site in self._sites]
         self._weights = [by_element(trial.weight(site), site) * trial.observed for site in self._sites]
-        self._one_element = sum(math.prod(site.batch_shape) for site in self._sites) == 1
+        self._one_element = pairing.reads_one_block
         self._focused = self._one_element and pairing.blocks > 1
         self._belief = self._in_view(belief)
         self._known_divergences: dict[tuple[Blend, Blend], Array] = {}
@@ -144,6 +144,9 @@ class ConjugateEncounter:
             self._known_divergences[first, second] = divergence
         return divergence
 
+    def shift(self, blend: Blend) -> Array:
+        return self.divergence(blend, BELIEF)
+
     def curvature(self, point: Blend) -> Array:
         return total(self._density(point).curvature(self._path))
 
@@ -162,8 +165,22 @@ class ConjugateEncounter:
         return self._log_evidence
 
     def log_prior_evidence(self) -> Array:
-        prior = self._whole_prior
-        return ConjugateEncounter(self._pairing, prior, self._reference, prior, self._trial).log_evidence()
+        return self._log_evidence_of(self._whole_prior, self._trial)
+
+    def log_settled_evidence(self) -> Array:
+        return self._log_evidence
+
+    def log_predictive(self, blend: Blend, trial: Trial) -> Array:
+        return self._log_evidence_of(self.before if blend is BELIEF else self.adopt(blend), trial)
+
+    def _log_evidence_of(self, belief: Belief, trial: Trial) -> Array:
+        return ConjugateEncounter(
+            self._pairing, self._whole_prior, self._reference, belief, trial
+        ).log_evidence()
+
+    def blocks_read(self) -> Belief:
+        """The blocks in view, with the prior in place of those that the trial does not read."""
+        return select(self._read, self._belief, self._in_view(self._whole_prior))
 
     def _in_site_shape(self, values: Array) -> Array:
         """(*event, elements, lanes) as (*batch, *event, lanes)."""

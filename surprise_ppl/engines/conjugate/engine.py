@@ -1,5 +1,6 @@
 """The conjugate engine's beliefs between trials."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,7 +23,9 @@ class ConjugateEngine:
     pairing: Pairing
     name = "conjugate"
     vectorised = True
+    remembers = False
     islands = 0
+    costly = frozenset[str]()
 
     @classmethod
     def of(cls, program: Program) -> "ConjugateEngine":
@@ -53,6 +56,9 @@ class ConjugateEngine:
     def refusals(self) -> Mapping[str, str]:
         return {}
 
+    def numbers_held(self, demands: Demands) -> int:
+        return 2 * sum(math.prod(site.shape) for site in self.pairing.program.latents)
+
     def stronger(self) -> None:
         return None
 
@@ -74,6 +80,9 @@ class ConjugateBeliefs:
     def forget(self, belief: Belief, retention: Array) -> Belief:
         prior = about(self.prior, belief.origin)
         return centred(linear_combination((retention, belief.density), (1 - retention, prior)), belief.origin)
+
+    def mix(self, belief: Belief, hazard: Array) -> Belief:
+        raise NotImplementedError("a rule that mixes says so, and runs on the engine of mixtures")
 
     def meet(self, belief: Belief, trial: Trial, rule: Learner) -> ConjugateEncounter:
         return ConjugateEncounter(self.pairing, self.prior, self.reference, belief, trial)

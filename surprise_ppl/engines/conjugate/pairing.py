@@ -1,5 +1,6 @@
 """What ties a model's sites to an exponential family."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,6 +77,11 @@ class Pairing:
     def class_axes(self) -> dict[str, bool]:
         return {}
 
+    @property
+    def reads_one_block(self) -> bool:
+        """Whether a trial observes a single element."""
+        return sum(math.prod(site.batch_shape) for site in self.program.observed) == 1
+
     def prior(self, settings: Trial) -> Belief:
         raise NotImplementedError
 
@@ -93,6 +99,19 @@ class Pairing:
     def entropy(self, density: Any) -> Array:
         """The entropy of each block, on the latent sites as the model declares them."""
         return density.entropy()
+
+    @property
+    def lines(self) -> int | None:
+        """Of how many densities on a line each block is the product, if it is such a product."""
+        raise NotImplementedError
+
+    def bounded(self, density: Any) -> Any:
+        """The density with the same mode that is finite at the edges of its support."""
+        return density
+
+    def log_density_at_mode(self, density: Any, other: Any) -> Array:
+        """Of each block, on the latent site as the model declares it, at the mode of `other`."""
+        raise NotImplementedError
 
     def require_constant(self, site: Site, varying: Iterable[str] = ()) -> None:
         """Only the named parameters of the site may depend on the latents."""

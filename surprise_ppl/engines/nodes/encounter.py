@@ -93,6 +93,12 @@ class NodeEncounter:
     def log_prior_evidence(self) -> Array:
         return self.density(PRIOR_POSTERIOR).log_normaliser - self.density(PRIOR).log_normaliser
 
+    def log_settled_evidence(self) -> Array:
+        return self.log_evidence()
+
+    def shift(self, blend: Blend) -> Array:
+        return self.divergence(blend, BELIEF)
+
     def divergence(self, first: Blend, second: Blend) -> Array:
         # Σ p·(q/p − 1 − log(q/p)) has no negative term, and errors in the normalisers cancel in it.
         p, q = self.density(first), self.density(second)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from jax import Array
 
-from surprise_ppl.engines.interface import BY_BLOCK, Belief, Engine
+from surprise_ppl.engines.interface import BY_BLOCK, Belief, Demands, Engine
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.nodes.space import Space, density_of
 
@@ -20,6 +20,8 @@ class NodeEngine:
     reason: str  # why it was chosen
     fallback: Engine | None
     vectorised = False
+    remembers = True
+    costly = frozenset[str]()
     blocks = 1
 
     @property
@@ -72,7 +74,8 @@ class NodeEngine:
         if self._site_of_blocks:
             found[BY_BLOCK] = found["confidence_corrected"] = (
                 f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate "
-                "engine can treat blocks apart. Use Bayes, Leaky or ChangePoint, or give each block its own sequence"
+                "engine can treat blocks apart. Use Bayes, Leaky or ChangePoint, or give each block a "
+                "sequence of its own"
             )
         if density_of(observed).get("mean") is None:
             reason = f"NumPyro gives no mean for site {observed.name!r} ({observed.label})"
@@ -86,6 +89,9 @@ class NodeEngine:
 
     def stronger(self) -> Engine | None:
         return self.fallback
+
+    def numbers_held(self, demands: Demands) -> int:
+        raise NotImplementedError("lanes advance one at a time, so tiles have no width to choose")
 
     def same(self, first: Belief, second: Belief) -> Array:
         raise NotImplementedError("lanes advance one at a time, so sequences are never cut into pieces")

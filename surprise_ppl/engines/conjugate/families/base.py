@@ -21,6 +21,12 @@ class Density(Protocol):
 
     def entropy(self) -> Array: ...
 
+    def merged(self, other: Self, share: Array) -> Self:
+        """One density in place of a mixture in which `other` has this share."""
+
+    def log_spread(self) -> Array:
+        """A cheap stand-in for the entropy, by whose growth the loss in a merger is judged."""
+
 
 class Located(Protocol):
     """A density with a location, whose coordinates are taken about an origin.

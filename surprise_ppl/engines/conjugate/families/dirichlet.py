@@ -8,10 +8,12 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import gammaln, xlogy
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.engines.conjugate.families.lines import LogitBetaLine
 from surprise_ppl.numerics.gamma_divergence import shifted
-from surprise_ppl.numerics.lanes import total
+from surprise_ppl.numerics.lanes import flatten, total
 
 
 class Dirichlet(NamedTuple):
@@ -46,6 +48,33 @@ class Dirichlet(NamedTuple):
     def entropy(self) -> Array:
         classes, whole = self._gammas(False)
         return total(classes.entropy()) - whole.entropy() - (len(self.concentration) - 1) * whole.mean_log()
+
+    def _impurity(self) -> Array:
+        """Σ p·(1 − p) at the mean. The total variance is this over `whole` + 1."""
+        return total(self.concentration * (self.whole - self.concentration)) / self.whole**2
+
+    def merged(self, other: Self, share: Array) -> "Dirichlet":
+        """With the mean and the total variance of a mixture in which `other` has this share."""
+        mean = self.concentration * (1 / self.whole)
+        gap = other.concentration * (1 / other.whole) - mean
+        own = (1 - share) * self._impurity() / (self.whole + 1)
+        others = share * other._impurity() / (other.whole + 1)
+        variance = own + others + share * (1 - share) * total(gap**2)
+        whole = (own * self.whole + others * other.whole) / variance
+        return Dirichlet(
+            whole * ((1 - share) * mean + share * other.concentration * (1 / other.whole)), whole
+        )
+
+    def log_spread(self) -> Array:
+        return 0.5 * jnp.log(self._impurity() / (self.whole + 1))
+
+    def lines(self, origin: None) -> LogitBetaLine:
+        """Each class's share of what the classes before it have left."""
+        later = jnp.cumsum(self.concentration[::-1], axis=0)[-2::-1]
+        return LogitBetaLine(flatten(self.concentration[:-1]), flatten(later))
+
+    def log_density(self, at: Array) -> Array:
+        return total(xlogy(self.concentration - 1, at) - gammaln(self.concentration)) + gammaln(self.whole)
 
     def _others(self, values: Array) -> Array:
         """For each class, the sum of the rest's values, accurate even beside a dominant class."""

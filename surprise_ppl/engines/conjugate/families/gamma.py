@@ -2,9 +2,11 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from surprise_ppl.engines.conjugate.families.lines import LogGammaLine
 from surprise_ppl.numerics import log_gamma
 from surprise_ppl.numerics.gamma_divergence import gamma_curvature, gamma_divergence
 from surprise_ppl.numerics.log_gamma import Pair
@@ -34,6 +36,25 @@ class Gamma(NamedTuple):
 
     def entropy(self) -> Array:
         return log_gamma.gamma_entropy(self.shape) - jnp.log(self.rate)
+
+    def merged(self, other: Self, share: Array) -> "Gamma":
+        """With the mean and the variance of a mixture in which `other` has this share."""
+        gap = other.mean() - self.mean()
+        variance = (1 - share) * (self._variance() + share * gap**2) + share * other._variance()
+        mean = self.mean() + share * gap
+        return Gamma(mean**2 / variance, mean / variance)
+
+    def _variance(self) -> Array:
+        return self.mean() / self.rate
+
+    def log_spread(self) -> Array:
+        return 0.5 * jnp.log(self._variance())
+
+    def lines(self, origin: None) -> LogGammaLine:
+        return LogGammaLine(*self)
+
+    def log_density(self, at: Array) -> Array:
+        return jax.scipy.stats.gamma.logpdf(at, self.shape, scale=1 / self.rate)
 
     def mean(self) -> Array:
         return self.shape / self.rate

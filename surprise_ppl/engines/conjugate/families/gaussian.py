@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.engines.conjugate.families.lines import NormalLine
 from surprise_ppl.numerics import precision_matrices as matrices
 from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI, Pair
 from surprise_ppl.numerics.precision_matrices import dot, quadratic, times
@@ -48,6 +49,32 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         return len(self.pull) * (HALF_LOG_TWO_PI + 0.5) - 0.5 * matrices.log_determinant(self.precision)
+
+    def merged(self, other: Self, share: Array) -> "Gaussian":
+        """With the mean and the covariance of a mixture in which `other` has this share."""
+        return self._pooled(other, share, share, share * (1 - share))
+
+    def _pooled(self, other: Self, of_mean: Array, of_covariance: Array, of_gap: Array) -> "Gaussian":
+        gap = other.offset() - self.offset()
+        own, others = matrices.inverse(self.precision), matrices.inverse(other.precision)
+        covariance = (1 - of_covariance) * own + of_covariance * others + of_gap * gap * gap[:, None]
+        precision = matrices.inverse(covariance)
+        return Gaussian(precision, times(precision, self.offset() + of_mean * gap))
+
+    def log_spread(self) -> Array:
+        return -0.5 * matrices.log_determinant(self.precision)
+
+    def lines(self, origin: Array) -> NormalLine:
+        """In one dimension."""
+        return NormalLine((origin + self.offset())[0], self.precision[0, 0] ** -0.5)
+
+    def log_density(self, at: Array) -> Array:
+        """`at` is taken about the origin."""
+        return (
+            -0.5 * quadratic(self.precision, at - self.offset())
+            - self.log_spread()
+            - len(at) * HALF_LOG_TWO_PI
+        )
 
 
 class GaussianGamma(NamedTuple):
@@ -99,3 +126,19 @@ class GaussianGamma(NamedTuple):
     def entropy(self) -> Array:
         noise = self.noise()
         return noise.entropy() + self.location.entropy() - 0.5 * len(self.location.pull) * noise.mean_log()
+
+    def merged(self, other: Self, share: Array) -> "GaussianGamma":
+        """With the mixture's mean and variance of τ, and its means of τ·θ and τ·θ·θᵀ."""
+        noise = self.noise().merged(other.noise(), share)
+        of_mean = share * other.noise().mean() / noise.mean()
+        of_gap = (1 - share) * self.noise().mean() * of_mean
+        location = self.location._pooled(other.location, of_mean, share, of_gap)
+        return GaussianGamma(location, noise.shape, noise.rate + 0.5 * dot(location.pull, location.offset()))
+
+    def log_spread(self) -> Array:
+        noise = self.noise()
+        return (
+            noise.log_spread()
+            + self.location.log_spread()
+            - 0.5 * len(self.location.pull) * jnp.log(noise.mean())
+        )

@@ -231,3 +231,10 @@ class Locations(Pairing):
         if self.noise and isinstance(density, GaussianGamma):
             return density.entropy() + self.noise.entropy_change(density.noise())
         return density.entropy()
+
+    @property
+    def lines(self) -> int | None:
+        return 1 if self._dimensions == 1 and not self.noise else None
+
+    def log_density_at_mode(self, density: Gaussian, other: Gaussian) -> Array:
+        return density.log_density(other.offset())

@@ -24,6 +24,7 @@ from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.counts import log_multinomial
 from surprise_ppl.numerics.lanes import one_hot, total
+from surprise_ppl.numerics.series import off_zero
 
 PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
 
@@ -213,3 +214,13 @@ class Probabilities(Pairing):
     def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
         values = getattr(belief.density, statistic)()
         return values.swapaxes(0, 1) if site.event_shape else values[1]
+
+    @property
+    def lines(self) -> int:
+        return self._size - 1
+
+    def bounded(self, density: Dirichlet) -> Dirichlet:
+        return Dirichlet.of(jnp.maximum(density.concentration, 1))
+
+    def log_density_at_mode(self, density: Dirichlet, other: Dirichlet) -> Array:
+        return density.log_density(off_zero(other.mode()))

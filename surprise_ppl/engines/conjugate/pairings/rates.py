@@ -24,6 +24,7 @@ from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.counts import log_poisson
 from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI
+from surprise_ppl.numerics.series import off_zero
 
 PRIORS = (dist.Gamma, dist.InverseGamma, dist.Exponential, dist.Chi2)
 
@@ -211,3 +212,15 @@ class Rates(Pairing):
 
     def entropy(self, density: Gamma) -> Array:
         return density.entropy() + self._rate.entropy_change(density)
+
+    @property
+    def lines(self) -> int:
+        return 1
+
+    def bounded(self, density: Gamma) -> Gamma:
+        return density._replace(shape=jnp.maximum(density.shape, self._rate.flat_shape))
+
+    def log_density_at_mode(self, density: Gamma, other: Gamma) -> Array:
+        flat_shape = self._rate.flat_shape
+        rate = off_zero((other.shape - flat_shape) / other.rate)
+        return density.log_density(rate) + (1 - flat_shape) * jnp.log(rate)

@@ -1,0 +1,80 @@
+"""A mixture of conjugate beliefs, and keeping it small."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from surprise_ppl.engines.conjugate.encounter import about, centred
+from surprise_ppl.engines.conjugate.pairing import Belief
+from surprise_ppl.numerics.lanes import held, select, total
+from surprise_ppl.numerics.series import off_zero
+
+_ALL_REPRESENTED = 12  # components
+_BAND = 1.4  # the ratio of ages within which components are alike, unless one of them is negligible
+
+
+class Mixture(NamedTuple):
+    """Components lie on a first axis, the youngest first."""
+
+    components: Belief
+    weights: Array
+
+    def each[Result](self, compute: Callable[[Belief], Result]) -> Result:
+        return jax.vmap(compute)(self.components)
+
+    def part(self, index: Any) -> "Mixture":
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def average(self, values: Array) -> Array:
+        """A component of no weight may have an infinite moment."""
+        weights = along(self.weights, values)
+        return total(weights * jnp.where((weights == 0) & jnp.isinf(values), 0, values))
+
+    def representatives(self) -> Belief:
+        """A few components that between them show where all lie: the heaviest in each band of ages."""
+        count = len(self.weights)
+        if count <= _ALL_REPRESENTED:
+            return self.components
+        edges = np.unique(np.minimum(np.ceil(_BAND ** np.arange(np.log(count) / np.log(_BAND) + 1)), count))
+        bands = zip([0, *edges[:-1].astype(int)], edges.astype(int), strict=True)
+        chosen = jnp.stack([start + self.weights[start:end].argmax(axis=0) for start, end in bands])
+        return jax.tree.map(lambda leaf: jnp.take_along_axis(leaf, along(chosen, leaf), 0), self.components)
+
+
+def along(values: Array, like: Array) -> Array:
+    """A value for each component and lane, shaped to broadcast against a leaf."""
+    return values.reshape(len(values), *[1] * (like.ndim - 2), values.shape[-1])
+
+
+def with_one_merged(mixture: Mixture) -> Mixture:
+    """Merge the two components, adjacent in age, whose merger loses least.
+
+    The loss is the weighted growth in spread. For Gaussians that is the bound of Runnalls (2007) on the KL
+    divergence from the mixture to the smaller one.
+    """
+    younger, older = mixture.part(slice(None, -1)), mixture.part(slice(1, None))
+    weights = younger.weights + older.weights
+    share = older.weights / off_zero(weights)
+    merged = Mixture(jax.vmap(_merged)(younger.components, older.components, share), weights)
+    if len(weights) == 1:
+        return merged
+
+    def spreads(of: Mixture) -> Array:
+        return of.weights * of.each(lambda belief: total(belief.density.log_spread()))
+
+    before, after = (held(spreads(jax.lax.stop_gradient(of))) for of in (mixture, merged))
+    cheapest = (after - before[:-1] - before[1:]).argmin(axis=0)
+    return jax.vmap(
+        lambda place, one, both, other: select(place < cheapest, one, select(place == cheapest, both, other))
+    )(jnp.arange(len(weights)), younger, merged, older)
+
+
+def _merged(younger: Belief, older: Belief, share: Array) -> Belief:
+    if younger.origin is None or older.origin is None:
+        return Belief(younger.density.merged(older.density, share))
+    origin = jax.lax.stop_gradient(younger.origin + share * (older.origin - younger.origin))
+    return centred(about(younger, origin).merged(about(older, origin), share), origin)
