@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import xarray as xr
 
 import surprise_ppl as sp
@@ -56,19 +54,10 @@ def dirichlet(rng, shape):
 
 
 def maze(rng, shape):
-    """A walk on a 4 × 4 torus whose rooms are renamed now and then. x is one of the 15 other rooms."""
-    moves = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])[rng.integers(4, size=(shape[0], shape[1] + 1))]
-    places = (moves.cumsum(axis=1) % 4) @ [4, 1]
-    names = np.stack([np.arange(16), rng.permutation(16)])[(rng.random(shape) < 0.005).cumsum(axis=1) % 2]
-    room, reached = (
-        np.take_along_axis(names, p[..., None], -1)[..., 0] for p in (places[:, :-1], places[:, 1:])
-    )
-    return Workload(rooms, {}, {"x": reached - (reached > room), "room": room}, "dirichlet", (16, 15))
-
-
-def rooms(x=None, room=0):
-    p = numpyro.sample("p", dist.Dirichlet(np.ones((16, 15))))
-    numpyro.sample("x", dist.Categorical(p[room]), obs=x)
+    # One seed at a time, since each comes with a true matrix for every trial.
+    walks = [sp.tasks.maze(shape[1], seed=seed)[["x", "room"]] for seed in range(shape[0])]
+    data = {name: np.stack([walk[name].values for walk in walks]) for name in ("x", "room")}
+    return Workload(sp.observers.maze, {"rooms": 16}, data, "dirichlet", (16, 15))
 
 
 WORKLOADS = {"Normal": normal, "Beta": beta, "Dirichlet, 15 classes": dirichlet, "maze": maze}

@@ -17,6 +17,7 @@ __all__ = [
     "gaussian",
     "gaussian_unknown_variance",
     "logistic",
+    "maze",
     "poisson",
     "student_t",
     "transitions",
@@ -82,6 +83,19 @@ def transitions(
     with numpyro.plate("previous", rows.shape[-1]):
         p = numpyro.sample("p", dist.Dirichlet(rows))
     numpyro.sample("x", dist.Categorical(p[previous]), obs=x)
+
+
+def maze(x: ArrayLike | None = None, *, room: ArrayLike, rooms: int, concentration: ArrayLike = 1.0) -> None:
+    """Learns the probabilities `p[from_room, class]` of going from each `room` to each of the other `rooms`.
+
+    `x` numbers the room reached among those others: it is one less than that room's number if that is
+    above `room`. `sp.tasks.between_rooms` makes square matrices of `p`.
+    """
+    if int(rooms) != rooms or rooms < 3:
+        raise InputError(f"The observer's `rooms` must be a whole number, 3 or more, not {rooms!r}.")
+    with numpyro.plate("from_room", int(rooms)):
+        p = numpyro.sample("p", dist.Dirichlet(_per_class(concentration, rooms - 1)))
+    numpyro.sample("x", dist.Categorical(p[room]), obs=x)
 
 
 def poisson(x: ArrayLike | None = None, *, shape: float, rate: float, exposure: float = 1.0) -> None:

@@ -51,7 +51,8 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
 
 def show_study(study: "Study") -> None:
     data = study.sample.dataset
-    sizes = {dim: len(study.seeds) or size if dim == "seed" else size for dim, size in data.sizes.items()}
+    sizes = {**study.sample.sizes, TRIAL: data.sizes[TRIAL]}
+    sizes = {dim: len(study.seeds) or size if dim == "seed" else size for dim, size in sizes.items()}
     trials = int((~data[PADDING]).sum()) if PADDING in data.coords else math.prod(sizes.values())
     groups = " × ".join(f"{size:,} {dim}" for dim, size in sizes.items() if dim != TRIAL)
     source = data.attrs.get("source") or data.attrs.get("task")

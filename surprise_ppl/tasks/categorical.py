@@ -7,7 +7,7 @@ from surprise_ppl.tasks.checks import Checks
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed, held
 
 MOST_CLASSES = 256
-_CHECKS = Checks("categorical")
+_CHECKS = Checks("The categorical task's ")
 
 
 def volatile_categorical(

@@ -1,7 +1,7 @@
-"""Refusing a task's parameters by name."""
+"""Refusing the parameters of a task, or of an experiment on it, by name."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -13,11 +13,11 @@ from surprise_ppl.errors import InputError
 class Checks:
     """Each method takes the parameters to check as keywords."""
 
-    task: str
+    prefix: str  # what comes before a parameter's name in a message
 
     def require(self, holds: bool, name: str, value: Any, requirement: str) -> None:
         if not holds:
-            raise InputError(f"The {self.task} task's {name} must be {requirement}, not {value!r}.")
+            raise InputError(f"{self.prefix}{name} must be {requirement}, not {value!r}.")
 
     def whole(self, least: int, most: float = math.inf, **values: Any) -> None:
         extent = f", {least} or more" if most == math.inf else f" from {least} to {most:,}"
@@ -31,6 +31,12 @@ class Checks:
     def positive(self, **values: Any) -> None:
         for name, value in values.items():
             self.require(is_finite(value) and value > 0, name, value, "a positive number")
+
+    def each(self, check: Callable[..., None], **lists: Any) -> None:
+        for name, values in lists.items():
+            self.require(isinstance(values, list) and len(values) > 0, name, values, "a list")
+            for value in values:
+                check(**{name: value})
 
     def seeds(self, seed: Any) -> list[int]:
         seeds = list(seed) if isinstance(seed, Iterable) else [seed]

@@ -8,7 +8,7 @@ import xarray as xr
 from surprise_ppl.tasks.checks import Checks, is_finite
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed, held
 
-_CHECKS = Checks("Gaussian")
+_CHECKS = Checks("The Gaussian task's ")
 
 
 def gaussian_jumps(

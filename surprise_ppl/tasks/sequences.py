@@ -12,7 +12,7 @@ type Seed = int | Iterable[int]
 type Sequence = dict[str, np.ndarray]
 
 
-def change_points(rng: np.random.Generator, trials: int, hazard: float) -> np.ndarray:
+def change_points(rng: np.random.Generator, trials: int, hazard: float | np.ndarray) -> np.ndarray:
     change = rng.random(trials) < hazard
     change[0] = False
     return change

@@ -29,7 +29,7 @@ class _Evidence(NamedTuple):
     x: xr.DataArray  # as numbers
     categories: list[Any] | None
     given: Mapping[str, Any]  # by the user or by a column
-    task: Mapping[Any, Any]  # the data's attributes
+    data: xr.Dataset
 
     @property
     def observed(self) -> np.ndarray:
@@ -44,7 +44,7 @@ def omitted_scales(
         return {}
     codes, categories = encode(columns["x"])
     x = columns["x"].copy(data=codes.astype(float)).transpose(..., TRIAL)
-    evidence = _Evidence(x, categories, {**columns, **params}, data.attrs)
+    evidence = _Evidence(x, categories, {**columns, **params}, data)
     if not evidence.observed.size:
         raise InputError(f"Column {x.attrs.get('column', 'x')!r} has no finite values.")
     wanted = parameters_of(model).keys() - evidence.given.keys()
@@ -52,10 +52,14 @@ def omitted_scales(
 
 
 def _gaussian(evidence: _Evidence) -> dict[str, Filled]:
-    if "start_mean" in evidence.task:
-        mean = Filled(evidence.task["start_mean"], "the task's starting belief")
-        sd = Filled(evidence.task["start_sd"], "the task's starting belief")
-        return {"prior_mean": mean, "prior_sd": sd, "prior_noise": Filled(sd.value, "the task's noise")}
+    if "start_mean" in (task := evidence.data.attrs):
+        return {
+            "prior_mean": Filled(task["start_mean"], "the task's starting belief"),
+            "prior_sd": Filled(task["start_sd"], "the task's starting belief"),
+            "prior_noise": Filled(
+                float(np.mean(evidence.data.get("noise", task["start_sd"]))), "the task's noise"
+            ),
+        }
 
     if evidence.categories is not None:
         raise InputError(
@@ -85,6 +89,8 @@ def _classes(evidence: _Evidence) -> dict[str, Filled]:
     concentration = evidence.given.get("concentration")
     if "classes" in evidence.given or (isinstance(concentration, fixed) and np.iterable(concentration.value)):
         return {}
+    if "classes" in evidence.data.attrs:
+        return {"classes": Filled(int(evidence.data.attrs["classes"]), "the task's")}
     if evidence.categories is not None:
         return {"classes": Filled(max(len(evidence.categories), 2), f"for {listed(evidence.categories)}")}
     classes = max(int(evidence.observed.max()) + 1, 2)
@@ -97,6 +103,11 @@ def _classes(evidence: _Evidence) -> dict[str, Filled]:
     if are_codes and (unseen := np.setdiff1d(np.arange(classes), evidence.observed).tolist()):
         warnings.warn(f"Classes count from 0, and x never holds {listed(unseen)}. {cure}.", stacklevel=1)
     return {"classes": Filled(classes, f"for the codes 0 to {classes - 1}")}
+
+
+def _rooms(evidence: _Evidence) -> dict[str, Filled]:
+    task = evidence.data.attrs
+    return {"rooms": Filled(int(task["rooms"]), "the task's")} if "rooms" in task else {}
 
 
 def _poisson(evidence: _Evidence) -> dict[str, Filled]:
@@ -130,5 +141,6 @@ _ESTIMATES: list[tuple[Model, Callable[[_Evidence], dict[str, Filled]]]] = [
     (observers.student_t, _gaussian),
     (observers.categorical, _classes),
     (observers.transitions, _classes),
+    (observers.maze, _rooms),
     (observers.poisson, _poisson),
 ]

@@ -1,0 +1,4 @@
+model: surprise_ppl.observers:maze
+# A null argument comes from the data's column of that name, its default, or the task.
+rooms: null
+concentration: null
