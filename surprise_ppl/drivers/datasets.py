@@ -45,7 +45,7 @@ def as_dataset(request: Request, data: Any) -> xr.Dataset:
     elif isinstance(data, xr.Dataset):
         dataset = data
     else:
-        dataset = _from_mapping(as_mapping(request, data))
+        dataset = from_mapping(as_mapping(request, data))
     if TRIAL not in dataset.dims:
         raise InputError(
             f"The data need a dimension named 'trial'. They have {listed(dataset.dims) or 'none'}."
@@ -55,7 +55,7 @@ def as_dataset(request: Request, data: Any) -> xr.Dataset:
     return dataset
 
 
-def _from_mapping(data: Mapping[str, Any]) -> xr.Dataset:
+def from_mapping(data: Mapping[str, Any]) -> xr.Dataset:
     labelled = {name: value for name, value in data.items() if isinstance(value, xr.DataArray)}
     plain = {name: _variable(name, value) for name, value in data.items() if name not in labelled}
     if not labelled:

@@ -107,7 +107,10 @@ def _is_static(value: Any) -> bool:
 
 def _varying(name: str, value: Any) -> Varying:
     if isinstance(value, Distribution):
-        raise InputError(f"{name} is a distribution. Give a number, or a list of numbers to sweep.")
+        raise InputError(
+            f"{name} is a distribution, which only sp.fit, sp.simulate and sp.recover take. "
+            "Give a number, or a list of numbers to sweep."
+        )
     if isinstance(value, pd.Series) and all(value.index.names):
         value = value.to_xarray()
     if isinstance(value, xr.DataArray):

@@ -47,7 +47,7 @@ def trajectory(
     parameters = request.parameters.aligned({}, taken=())
     sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
     lanes = Lanes.of(plan, constants, rule, parameters, trials, sizes, request.seed)
-    results, faults = _run(
+    results, faults = run_lanes(
         plan, lanes.setup(), {name: rows.for_lanes(slice(None)) for name, rows in lanes.trials.items()}
     )
 
@@ -90,9 +90,10 @@ def _array(value: Any) -> Any:
 
 
 @jax.jit(static_argnums=0)
-def _run(
+def run_lanes(
     plan: Plan, setup: scan.Setup, trials: Mapping[str, Array]
 ) -> tuple[dict[str, Array], list[scan.Faults]]:
+    """Outputs have the axes (lanes, trials, ...), and are NaN from a lane's first fault on."""
     prior, in_prior = scan.begin(plan, setup)
     _, (outputs, in_trials) = scan.advance(plan, setup, prior, trials)
     spoilt = (in_prior.codes + jax.lax.cummax(in_trials.codes)) > 0

@@ -52,6 +52,17 @@ class Draws(NamedTuple):
         return self.points.reshape(math.prod(self.points.shape[:2]), -1)
 
 
+def statistics(state: HMCState) -> dict[str, Array]:
+    return {
+        "lp": -state.potential_energy,
+        "energy": state.energy,
+        "diverging": state.diverging,
+        "acceptance_rate": state.accept_prob,
+        "n_steps": state.num_steps,
+        "step_size": state.adapt_state.step_size,
+    }
+
+
 class _Jumps(NamedTuple):
     """Affine maps that carry one peak onto another. Each one's inverse is among them."""
 
@@ -136,15 +147,7 @@ def _chain(
 
     def step(state: HMCState, _: None) -> tuple[HMCState, tuple[Array, dict[str, Array]]]:
         state = advance(state if jumps is None else jump(state, jumps))
-        stats = {
-            "lp": -state.potential_energy,
-            "energy": state.energy,
-            "diverging": state.diverging,
-            "acceptance_rate": state.accept_prob,
-            "n_steps": state.num_steps,
-            "step_size": state.adapt_state.step_size,
-        }
-        return state, (placed(state.z), stats)
+        return state, (placed(state.z), statistics(state))
 
     state = begin(start, _WARMUP, target_accept_prob=acceptance, rng_key=jax.random.key(seed))
     _, history = jax.lax.scan(step, state, length=_WARMUP + draws)
