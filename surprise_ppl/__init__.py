@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from surprise_ppl import engines, observers, plot, rules, tasks, vision
+    from surprise_ppl import engines, observers, plot, responses, rules, tasks, vision
     from surprise_ppl.data import read_trials
     from surprise_ppl.drivers.observe import observe
     from surprise_ppl.drivers.parameters import fixed
@@ -15,25 +15,37 @@ if TYPE_CHECKING:
     from surprise_ppl.drivers.trajectory import trajectory
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.runs import load
+    from surprise_ppl.fitting.compare import compare
+    from surprise_ppl.fitting.fit import fit
+    from surprise_ppl.fitting.fitted import fitted
+    from surprise_ppl.fitting.learning_rates import learning_rates
+    from surprise_ppl.fitting.recover import recover
+    from surprise_ppl.fitting.simulate import simulate
     from surprise_ppl.sampling.batch.surprise import surprise
     from surprise_ppl.sampling.beliefs.check import check_engine
     from surprise_ppl.sampling.beliefs.draws import belief_draws
     from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
-_SUBPACKAGES = ("engines", "observers", "plot", "rules", "tasks", "vision")
+_SUBPACKAGES = ("engines", "observers", "plot", "responses", "rules", "tasks", "vision")
 _HOMES = {
     "DrawsWarning": "sampling.montecarlo.doubts",
     "InputError": "errors",
     "Stream": "drivers.stream",
     "belief_draws": "sampling.beliefs.draws",
     "check_engine": "sampling.beliefs.check",
+    "compare": "fitting.compare",
+    "fit": "fitting.fit",
+    "fitted": "fitting.fitted",
     "fixed": "drivers.parameters",
+    "learning_rates": "fitting.learning_rates",
     "load": "experiments.runs",
     "observe": "drivers.observe",
     "read_trials": "data",
-    "surprise": "sampling.batch.surprise",
+    "recover": "fitting.recover",
+    "simulate": "fitting.simulate",
     "summarise": "drivers.summarise",
+    "surprise": "sampling.batch.surprise",
     "trajectory": "drivers.trajectory",
 }
 
@@ -43,14 +55,21 @@ __all__ = [
     "Stream",
     "belief_draws",
     "check_engine",
+    "compare",
     "engines",
+    "fit",
+    "fitted",
     "fixed",
+    "learning_rates",
     "load",
     "observe",
     "observers",
     "plot",
     "read_trials",
+    "recover",
+    "responses",
     "rules",
+    "simulate",
     "summarise",
     "surprise",
     "tasks",

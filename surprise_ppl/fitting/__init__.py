@@ -1,1 +1,1 @@
-"""Fitting observers to behaviour."""
+"""Parameters from behaviour: fitting, comparing, simulating and recovering."""

@@ -1,0 +1,139 @@
+"""Closing the loop: each simulated response decides what the observer sees next."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+from numpyro.handlers import seed
+
+from surprise_ppl.data import encode
+from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers import scan
+from surprise_ppl.engines.model.reading import parameters_of
+from surprise_ppl.engines.model.trial import PREVIOUS
+from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.fitting.behaviour import Behaviour, column_cells
+from surprise_ppl.fitting.candidate import Candidate
+from surprise_ppl.fitting.likelihood import Likelihood, Scanned
+from surprise_ppl.responses.base import RESPONSE
+
+type Environment = Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class World:
+    environment: Environment
+    columns: tuple[str, ...]  # that it reads
+    example: Mapping[str, Any]  # of what it returns
+
+    @classmethod
+    def of(cls, environment: Environment, candidate: Candidate, dataset: xr.Dataset) -> "World":
+        arguments = inspect.signature(environment).parameters if callable(environment) else {}
+        if RESPONSE not in arguments:
+            raise InputError(f"`environment` must be a function with an argument named {RESPONSE!r}.")
+        columns = [
+            n for n, a in arguments.items() if n != RESPONSE and (n in dataset or a.default is a.empty)
+        ]
+        for name in set(columns) - set(dataset.variables):
+            raise InputError(f"The environment reads {name!r}, which the data lack. {suggest(name, dataset)}")
+        # A column's dimensions after `trial` belong to one trial's value.
+        cells = {
+            name: encode(dataset[name])[0][(0,) * (*dataset[name].dims, TRIAL).index(TRIAL)]
+            for name in columns
+        }
+        first = {
+            name: jnp.asarray(values[0] if values.ndim else values, float) for name, values in cells.items()
+        }
+        example = seed(environment, 0)(response=jnp.asarray(0), **first)
+        known = parameters_of(candidate.model)
+        if not isinstance(example, Mapping) or not example:
+            raise InputError(
+                "The environment must return the observer's arguments by name, as in {'x': reward}."
+            )
+        for name in example.keys() - known.keys():
+            raise InputError(
+                f"The environment returns {name!r}, which the observer lacks. {suggest(name, known)}"
+            )
+        return cls(environment, tuple(columns), {**example, **({RESPONSE: 0} if RESPONSE in known else {})})
+
+    def with_placeholders(self, dataset: xr.Dataset) -> xr.Dataset:
+        """Trials on which nothing is observed stand in for the columns that are yet to be made."""
+        absent = {name: np.shape(value) for name, value in self.example.items() if name not in dataset}
+        return dataset.assign(
+            {
+                name: xr.Variable(
+                    (TRIAL, *(f"{name}_dim_{axis}" for axis in range(len(shape)))),
+                    np.full((dataset.sizes[TRIAL], *shape), np.nan),
+                )
+                for name, shape in absent.items()
+            }
+        )
+
+    def run(
+        self,
+        behaviour: Behaviour,
+        likelihood: Likelihood,
+        standard: np.ndarray,
+        chosen: list[str],
+        key: Array,
+    ) -> dict[str, np.ndarray]:
+        """The responses and what followed from them, as (sequence, trial, …). `chosen` copy the response."""
+        scanned, scorer = likelihood.learning, likelihood.scorer
+        assert isinstance(scanned, Scanned)
+        plan = scanned.plan
+        if late := [
+            n for n in plan.outputs if n in likelihood.typical and not n.endswith(("_before", "prediction"))
+        ]:
+            raise InputError(
+                f"A response that decides the outcome can't depend on {listed(late)}, which follows it."
+            )
+        setup, parameters = scanned.setup_at(standard[: len(scanned.priors)]), likelihood.parameters(standard)
+        made = list(dict.fromkeys([*self.example, *chosen]))
+        discrete = scorer.is_mass(np.full((1, 1), 0.5), np.full((1, 1), np.nan)).item()
+        read = {name: column_cells(behaviour.batch, behaviour.sheet, name) for name in self.columns}
+
+        def react(key: Array, response: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
+            returned = seed(self.environment, key)(
+                response=response.astype(int) if discrete else response, **columns
+            )
+            return {
+                name: jnp.asarray(returned.get(name, response), float)
+                for name in dict.fromkeys([*made, RESPONSE])
+            }
+
+        def advance(belief: Any, data: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
+            belief, (outputs, _) = scan.advance(plan, setup, belief, {n: v[None] for n, v in data.items()})
+            return belief, {name: jnp.moveaxis(values, -1, 0) for name, values in outputs.items()}
+
+        def step(state: Any, trial: Any) -> tuple[Any, dict[str, Array]]:
+            (belief, previous, carried), (key, data, inputs, columns) = state, trial
+            keys, data = jax.random.split(key, 1 + len(previous)), {**data, **carried}
+            unseen = {name: jnp.full_like(data[name], jnp.nan) for name in made}
+            known = {name: jnp.moveaxis(values, -1, 0)[:, None] for name, values in carried.items()}
+            inputs = {**inputs, **known, **advance(belief, data | unseen)[1]}
+            responses = scorer.draw(keys[0], {n: inputs[n] for n in likelihood.typical}, parameters, previous)
+            new = jax.vmap(react)(keys[1:], responses[:, 0], columns)
+            data |= {name: jnp.moveaxis(new[name], 0, -1) for name in made}
+            return (
+                advance(belief, data)[0],
+                responses,
+                dict.fromkeys(carried, data.get(plan.previous_of)),
+            ), new
+
+        carried = {PREVIOUS: scanned.trials[PREVIOUS][0]} if plan.previous_of else {}
+        trials = (
+            jax.random.split(key, behaviour.usable.shape[1]),
+            dict(scanned.trials),
+            {name: values.swapaxes(0, 1)[:, :, None] for name, values in likelihood.typical.items()},
+            {name: values.swapaxes(0, 1) for name, values in read.items()},
+        )
+        start = scan.begin(plan, setup)[0], likelihood.previous[:, :1], carried
+        return {
+            n: np.asarray(values).swapaxes(0, 1) for n, values in jax.lax.scan(step, start, trials)[1].items()
+        }

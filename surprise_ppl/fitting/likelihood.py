@@ -1,0 +1,150 @@
+"""The log-likelihood of every response, given each sequence's parameters.
+
+A sequence's outputs depend on few parameters, all its own. One forward pass for each parameter name therefore
+gives the whole Jacobian, with no history stored, and costs a fraction of reverse mode through the scan.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from surprise_ppl.drivers.plan import Plan
+from surprise_ppl.drivers.scan import PADDING_FLAG, Setup
+from surprise_ppl.drivers.trajectory import run_lanes
+from surprise_ppl.fitting.behaviour import Behaviour
+from surprise_ppl.fitting.candidate import Address
+from surprise_ppl.fitting.priors import Prior
+from surprise_ppl.numerics.lanes import held
+from surprise_ppl.responses.base import Scorer
+
+
+def static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+class Learning(Protocol):
+    def outputs(self, standard: Array) -> dict[str, Array]:
+        """From (the rule's and the observer's fitted parameters, sequences) to (sequences, trials, …)."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scanned:
+    setup: Setup
+    trials: Mapping[str, Array]
+    priors: tuple[Prior, ...]
+    addresses: tuple[Address, ...] = static()
+    plan: Plan = static()
+
+    def setup_at(self, standard: Array) -> Setup:
+        of_rule, arguments = dict[str, Array](), dict(self.setup.arguments)
+        for (owner, name), prior, values in zip(self.addresses, self.priors, standard, strict=True):
+            (of_rule if owner == "rule" else arguments)[name] = prior.natural(values)
+        return self.setup._replace(rule=dataclasses.replace(self.setup.rule, **of_rule), arguments=arguments)
+
+    def outputs(self, standard: Array) -> dict[str, Array]:
+        return run_lanes(self.plan, self.setup_at(standard), self.trials)[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Likelihood:
+    """Its methods take standard values as (parameters, sequences), with the response model's last."""
+
+    learning: Learning
+    typical: Mapping[str, Array]  # the inputs at the priors' medians, with a harmless value where unusable
+    usable: Array
+    counted: Array  # the responses that the fit sees
+    prepared: Any
+    previous: Array
+    fixed: Mapping[str, Array]
+    priors: tuple[Prior, ...]  # of the response model
+    arguments: tuple[str, ...] = static()
+    scorer: Scorer = static()
+
+    @classmethod
+    def of(cls, behaviour: Behaviour, counted: np.ndarray) -> "Likelihood":
+        addresses, pilot, batch = behaviour.candidate.addresses, behaviour.pilot, behaviour.batch
+        priors = {addresses[name]: prior for name, prior in behaviour.priors.items()}
+        learnt = {address: prior for address, prior in priors.items() if address.owner != "response"}
+        own = {address.argument: prior for address, prior in priors.items() if address not in learnt}
+        trials = {
+            n: rows.for_lanes(slice(None)) for n, rows in batch.lanes.trials.items() if n != PADDING_FLAG
+        }
+        plan = dataclasses.replace(batch.plan, demands=batch.plan.demands._replace(gradients=True))
+        usable = behaviour.usable
+        typical = {n: np.where(_spread(usable, v), v, v[usable][0]) for n, v in pilot.inputs.items()}
+        middling = np.quantile(pilot.given, 0.5, method="lower") if pilot.given.size else 1.0
+        responses = np.where(behaviour.scored, pilot.responses, middling)
+        likelihood = cls(
+            Scanned(batch.lanes.setup(), trials, tuple(learnt.values()), tuple(learnt), plan),
+            typical,
+            usable,
+            counted,
+            behaviour.scorer.prepared(responses, pilot.previous),
+            pilot.previous,
+            behaviour.fixed,
+            tuple(own.values()),
+            tuple(own),
+            behaviour.scorer,
+        )
+        return jax.device_put(likelihood)
+
+    def inputs(self, standard: Array) -> dict[str, Array]:
+        learnt = standard[: len(standard) - len(self.priors)]
+        return {
+            **self.typical,
+            **(_outputs(self.learning, self.typical, self.usable, learnt) if len(learnt) else {}),
+        }
+
+    def parameters(self, standard: Array) -> dict[str, Array]:
+        own = zip(self.arguments, self.priors, standard[len(standard) - len(self.priors) :], strict=True)
+        return {**self.fixed, **held({name: prior.natural(values)[:, None] for name, prior, values in own})}
+
+    def by_sequence(self, standard: Array) -> Array:
+        cells = self.scorer.log_density(self.inputs(standard), self.parameters(standard), self.prepared)
+        return held(jnp.where(self.counted, cells, 0)).sum(axis=1)
+
+    def cells(self, standard: Array, drawn: Array, key: Array) -> Array:
+        """Each response's log density or, if `drawn`, a new response given the real ones before it."""
+        given = self.inputs(standard), self.parameters(standard)
+        return jax.lax.cond(
+            drawn,
+            lambda: self.scorer.draw(key, *given, self.previous),
+            lambda: self.scorer.log_density(*given, self.prepared),
+        )
+
+
+def _spread(by_cell: Any, like: Any) -> Any:
+    return by_cell.reshape(*by_cell.shape, *[1] * (like.ndim - by_cell.ndim))
+
+
+def _where_usable(learning: Learning, typical: Mapping[str, Array], usable: Array, standard: Array) -> Any:
+    outputs = learning.outputs(standard)
+    return {n: jnp.where(_spread(usable, v), v, typical[n]) for n, v in outputs.items() if n in typical}
+
+
+_outputs = jax.custom_jvp(_where_usable)
+
+
+@_outputs.defjvp
+def _in_forward_mode(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    *constants, standard = primals
+
+    def along(direction: Array) -> Any:
+        seed = jnp.broadcast_to(direction[:, None], standard.shape)
+        return jax.jvp(lambda values: _where_usable(*constants, values), (standard,), (seed,))
+
+    directions = jnp.eye(len(standard))
+    if len(standard) == 1:
+        outputs, slopes = along(directions[0])
+        slopes = jax.tree.map(lambda slope: slope[None], slopes)
+    else:
+        outputs, slopes = jax.lax.map(along, directions)
+        outputs = jax.tree.map(lambda values: values[0], outputs)
+    return outputs, jax.tree.map(lambda slope: (slope * _spread(tangents[-1], slope)).sum(axis=0), slopes)

@@ -1,0 +1,66 @@
+"""Running one compiled function on every core."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from surprise_ppl.drivers.batching.devices import cores
+from surprise_ppl.drivers.batching.kernels import COMPILER_OPTIONS
+
+type Progress = Callable[[str, int, int], None]  # the stage, the steps done in it, and the steps in all
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    pass
+
+
+@functools.cache
+def jitted(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS)
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+    """As a function of its last argument. Threads that met it uncompiled would each compile it."""
+    return functools.partial(jitted(function).lower(*arguments).compile(), *arguments[:-1])
+
+
+def counter(stage: str, total: int, progress: Progress) -> Callable[[int], None]:
+    lock, done = threading.Lock(), 0
+
+    def count(steps: int) -> None:
+        nonlocal done
+        with lock:
+            done += steps
+            progress(stage, done, total)
+
+    count(0)
+    return count
+
+
+def in_threads(
+    function: Callable[[Any], Any],
+    items: Sequence[Any],
+    stage: str = "",
+    progress: Progress = silent,
+    stopped: threading.Event | None = None,
+) -> list[Any]:
+    """`stopped` is set on the way out, so that a long item can end soon after an interruption."""
+    count = counter(stage, len(items), progress)
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(True):  # the setting is local to a thread
+            result = jax.device_get(function(item))
+        count(1)
+        return result
+
+    pool = ThreadPoolExecutor(cores())
+    try:
+        return list(pool.map(run, items))
+    finally:
+        if stopped:
+            stopped.set()
+        pool.shutdown(cancel_futures=True)

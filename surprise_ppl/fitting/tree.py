@@ -1,0 +1,118 @@
+"""A fit in ArviZ's layout. Responses lie along one dimension, `observation`, which leaves out the missing."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from surprise_ppl import __version__
+from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers.parameters import fixed
+from surprise_ppl.engines.model.reading import model_name
+from surprise_ppl.fitting.behaviour import Behaviour
+from surprise_ppl.fitting.naming import SAMPLE_DIMS, labelled
+from surprise_ppl.fitting.posterior import Posterior, Values
+from surprise_ppl.fitting.threads import Progress
+from surprise_ppl.responses.base import RESPONSE
+
+OBSERVATION = "observation"
+_PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
+
+
+def response_groups(
+    posterior: Posterior, values: Values, chains: int, seed: int, progress: Progress
+) -> dict[str, xr.Dataset]:
+    behaviour, draws = posterior.behaviour, len(values.hyper) // chains
+    cells = behaviour.sheet.in_order(behaviour.scored)
+    counted = np.asarray(posterior.likelihood.counted)[cells]
+    observed = _observed(behaviour, cells)
+
+    def group(array: np.ndarray, chains: int, draws: np.ndarray, chosen: np.ndarray = counted) -> xr.Dataset:
+        array = array if chosen.all() else array[:, chosen]
+        coords = {"chain": np.arange(chains), "draw": draws, **observed.isel({OBSERVATION: chosen}).coords}
+        return xr.Dataset(
+            {RESPONSE: ((*SAMPLE_DIMS, OBSERVATION), array.reshape(chains, len(draws), -1))}, coords
+        )
+
+    keys = jax.random.split(jax.random.key(seed), 3)
+    prior, kept = (
+        posterior.from_prior(_PRIOR_DRAWS, keys[0]),
+        np.arange(0, draws, -(-len(values.hyper) // _PREDICTIVE_DRAWS)),
+    )
+    thinned = Values(*(part[(draws * np.arange(chains)[:, None] + kept).ravel()] for part in values))
+    few = Values(*(part[:_PREDICTIVE_DRAWS] for part in prior))
+    pointwise = posterior.at_cells(values, cells, None, "Scoring", progress)
+    groups = {
+        "log_likelihood": group(pointwise, chains, np.arange(draws)),
+        "posterior_predictive": group(posterior.at_cells(thinned, cells, keys[1]), chains, kept),
+        "prior": labelled(posterior, prior, 1),
+        "prior_predictive": group(posterior.at_cells(few, cells, keys[2]), 1, np.arange(_PREDICTIVE_DRAWS)),
+        "observed_data": observed.isel({OBSERVATION: counted}),
+    }
+    return (
+        groups
+        if counted.all()
+        else groups | {"held_out": group(pointwise, chains, np.arange(draws), ~counted)}
+    )
+
+
+def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.Dataset:
+    """Observations are numbered among all responses, so that fits which score different ones still line up."""
+    sheet, responses = behaviour.sheet, behaviour.responses
+    given = sheet.in_order(~np.isnan(responses))
+    number = np.zeros(responses.shape, int)
+    number[given] = np.arange(len(given[0]))
+    positions = (*np.unravel_index(cells[0], tuple(sheet.sizes.values())), cells[1])
+    coords = {
+        dim: (OBSERVATION, np.asarray(sheet.dataset[dim].values.tolist())[position])
+        for dim, position in zip((*sheet.sizes, TRIAL), positions, strict=True)
+    }
+    is_mass = behaviour.scorer.is_mass(behaviour.pilot.responses, behaviour.pilot.previous)[cells]
+    coords |= {"is_mass": (OBSERVATION, is_mass), OBSERVATION: (OBSERVATION, number[cells])}
+    labels = {"categories": list(map(str, behaviour.pilot.labels))} if behaviour.pilot.labels else {}
+    return xr.Dataset({RESPONSE: (OBSERVATION, responses[cells], labels)}, coords)
+
+
+def fixed_group(behaviour: Behaviour) -> xr.Dataset:
+    """The parameters that were not fitted. Those that are not arrays of numbers are JSON in its attributes."""
+    candidate, variables, plain = behaviour.candidate, {}, {}
+    for name, value in candidate.values.items():
+        address = candidate.addresses[name]
+        if name in candidate.priors:
+            continue
+        if hasattr(value, "dims") or hasattr(value, "to_xarray"):
+            variables[name] = xr.DataArray(
+                value if hasattr(value, "dims") else value.to_xarray()
+            ).reset_coords(drop=True)
+            variables[name].attrs = address._asdict()
+        else:
+            plain[name] = {**address._asdict(), "value": value.value if isinstance(value, fixed) else value}
+    fields = [field.name for field in dataclasses.fields(candidate.rule)]
+    for name in set(fields) - set(candidate.rule.parameters):
+        plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": getattr(candidate.rule, name)}
+    return xr.Dataset(variables, attrs={"values": json.dumps(plain, default=_plain)})
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else {"unsaved": repr(value)}
+
+
+def attributes(behaviour: Behaviour) -> dict[str, Any]:
+    candidate, batch, sheet = behaviour.candidate, behaviour.batch, behaviour.sheet
+    given = sheet.in_order(~np.isnan(behaviour.responses))
+    digest = hashlib.sha256(behaviour.responses[given].tobytes() + sheet.subject_of[given[0]].tobytes())
+    return {
+        "model": model_name(candidate.model),
+        "rule": type(candidate.rule).__name__,
+        "response": type(candidate.response).__name__,
+        "response_reads": " ".join(behaviour.pilot.inputs),
+        "engine": batch.plan.engine.name,
+        "reference": batch.request.reference,
+        "by": sheet.by,
+        "responses_digest": digest.hexdigest(),
+        "surprise_ppl_version": __version__,
+    }

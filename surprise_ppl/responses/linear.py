@@ -1,0 +1,121 @@
+"""A reaction time or a signal's amplitude, as a regression on surprise."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.responses import base, noise
+from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
+
+_SLOPE = "slope_"
+
+
+@dataclass(frozen=True)
+class Linear(Response):
+    """response = intercept + Σ slope·predictor + Student-t noise.
+
+    Args:
+        predictors: Names of the observer's outputs, and of any numeric columns to adjust for.
+        log: Whether it is the response's logarithm that is linear, as suits reaction times.
+        slopes: By predictor, per nat or per unit of the column. They are reported as `slope_<predictor>`.
+        degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
+    """
+
+    predictors: str | Sequence[str] = "shannon"
+    _: KW_ONLY
+    log: bool = False
+    intercept: Parameter = None
+    slopes: Mapping[str, Parameter] | None = None
+    noise: Parameter = None
+    degrees: Parameter = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.predictors, Sequence) or not all(isinstance(n, str) for n in self.predictors):
+            raise InputError(f"`predictors` must name outputs or columns, not be {self.predictors!r}.")
+        if not isinstance(self.slopes, Mapping | None):
+            raise InputError(f"`slopes` must map predictors to values or priors, not be {self.slopes!r}.")
+        for name in (self.slopes or {}).keys() - set(self._names):
+            raise InputError(f"`slopes` has {name!r}, which is not a predictor. {suggest(name, self._names)}")
+        for name in ("noise", "degrees"):
+            base.require_within(self, name, getattr(self, name), 0, math.inf)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (
+            (self.predictors,) if isinstance(self.predictors, str) else tuple(dict.fromkeys(self.predictors))
+        )
+
+    def inputs(self, observer: Observer) -> tuple[str, ...]:
+        return self._names
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return {
+            "intercept": self.intercept,
+            **{_SLOPE + name: (self.slopes or {}).get(name) for name in self._names},
+            "noise": self.noise,
+            **({} if noise.is_gaussian(self.degrees) else {"degrees": self.degrees}),
+        }
+
+    def with_parameters(self, values: Mapping[str, Parameter]) -> Self:
+        others = self.parameters | dict(values)
+        slopes = {name: others.pop(_SLOPE + name) for name in self._names}
+        return replace(self, slopes=slopes, **others)
+
+    def settled(self, observer: Observer, pilot: Pilot) -> Self:
+        pilot.require_numbers(self)
+        for name in self._names:
+            if shape := pilot.inputs[name].shape[2:]:
+                raise InputError(f"A predictor is one number for each trial, but {name} has shape {shape}.")
+        if self.log:
+            base.require_range(pilot, pilot.responses > 0, "With log=True, a response must be above 0")
+        settled = replace(self, degrees=noise.default_degrees(self.degrees))
+        if not (unset := [name for name, value in settled.parameters.items() if value is None]):
+            return settled
+        pilot.require_responses(unset[0])
+        given = np.log(pilot.given) if self.log else pilot.given
+        spread = float(given.std()) or 1.0
+        defaults, reach = {"noise": base.log_normal(spread, 1.0)}, 2.0
+        for name in self._names:
+            values = pilot.inputs[name][~np.isnan(pilot.responses)]
+            width = float(values.std()) or 1.0
+            defaults[_SLOPE + name] = dist.Normal(0.0, spread / width)
+            reach = math.hypot(reach, values.mean() / width)
+        defaults["intercept"] = dist.Normal(float(given.mean()), reach * spread)
+        return settled.with_parameters({name: defaults[name] for name in unset})
+
+    def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
+        return _Scorer(self._names, bool(self.log))
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    predictors: tuple[str, ...]
+    log: bool
+
+    def prepared(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        return np.log(responses) if self.log else responses
+
+    def is_mass(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        return np.zeros(responses.shape, bool)
+
+    def _mean(self, inputs: Arrays, parameters: Arrays) -> Array:
+        return parameters["intercept"] + sum(parameters[_SLOPE + n] * inputs[n] for n in self.predictors)
+
+    def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
+        """Of the response itself, so that fits with and without `log` can be compared."""
+        z = (prepared - self._mean(inputs, parameters)) / parameters["noise"]
+        density = noise.log_density(z, parameters.get("degrees")) - jnp.log(parameters["noise"])
+        return density - prepared if self.log else density
+
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
+        error = noise.draw(key, parameters.get("degrees"), previous.shape)
+        values = self._mean(inputs, parameters) + parameters["noise"] * error
+        return jnp.exp(values) if self.log else values
