@@ -16,7 +16,10 @@ _ROWS_AT_ONCE = 100_000
 
 def write_table(dataset: xr.Dataset, path: str | PathLike[str]) -> None:
     """Writes `to_frame(dataset)` as UTF-8 TSV, with `n/a` where missing and floats that read back exactly."""
-    frame = to_frame(dataset)
+    write_frame(to_frame(dataset), path)
+
+
+def write_frame(frame: pd.DataFrame, path: str | PathLike[str]) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(("\t".join(map(_text_cell, frame.columns)) + "\n").encode())
         for start in range(0, len(frame), _ROWS_AT_ONCE):

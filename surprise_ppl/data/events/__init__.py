@@ -1,0 +1,1 @@
+"""A result's outputs as BIDS events files, each with a sidecar."""
