@@ -5,12 +5,18 @@ from typing import Any
 
 # Each name is imported on first use, from its module under this package.
 _HOMES = {
+    "IttiBaldi": "models.itti_baldi",
     "Layout": "models.base",
     "MODELS": "models.registry",
     "MapModel": "models.base",
+    "Outlier": "models.itti_baldi",
+    "contact_sheet": "viewing",
+    "demo_clip": "demo",
     "load_maps": "storing",
     "score_gaze": "gaze.scoring",
     "surprise_maps": "maps",
+    "time_course": "course",
+    "write_overlay": "viewing",
 }
 
 __all__ = list(_HOMES)

@@ -12,7 +12,7 @@ from surprise_ppl.vision.models.base import Layout
 from surprise_ppl.vision.video.base import Video
 
 _CELLS = 40 * 30
-_FEWEST, _MOST = 16, 256  # cells on a side; a pyramid's coarsest level spans 16
+_FEWEST, _MOST = 16, 128  # cells on a side; a pyramid's coarsest level spans 16
 _WIDEST_BLUR = 100
 
 

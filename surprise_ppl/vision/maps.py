@@ -1,9 +1,10 @@
 """From a video to labelled maps."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields, is_dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from surprise_ppl.vision.models.registry import resolve
 from surprise_ppl.vision.storing import in_memory, on_disk
 from surprise_ppl.vision.video.base import Video
 from surprise_ppl.vision.video.chunks import chunks
-from surprise_ppl.vision.video.opening import open_video
+from surprise_ppl.vision.video.opening import open_video, require_other_file
 
 type Model = str | MapModel
 type Progress = Callable[[int, int], None]
@@ -32,6 +33,7 @@ def surprise_maps(
     frame_rate: float | None = None,
     times: Any = None,
     store: str | PathLike[str] | None = None,
+    strict: bool = True,
     progress: Progress | None = None,
 ) -> xr.DataArray:
     """One map for each frame of a video, as a DataArray (frame, y, x).
@@ -46,6 +48,7 @@ def surprise_maps(
         frame_rate: of an array, in frames a second (30 by default).
         times: of an array's frames in seconds, if they are not evenly spaced.
         store: a netCDF file to stream the maps into, so that memory does not grow with the video.
+        strict: whether to refuse a truncated or damaged file. If not, what can be decoded is mapped.
         progress: called with the number of frames done and the number expected.
 
     `time` gives each frame's onset in seconds, and `x` and `y` the cells' centres in displayed pixels.
@@ -54,13 +57,11 @@ def surprise_maps(
     check_blur(blur)
     if channels:
         _check_channels(models)
-    source = open_video(video, frame_rate, times)
+    source = open_video(video, frame_rate, times, strict)
     run = _Run(source, layout_of(source, grid), models, several, channels, blur)
     if store is None:
         return in_memory(run.pieces(progress), run.label)
-    target = Path(store).expanduser()
-    if isinstance(video, str | PathLike) and target.exists() and target.samefile(Path(video).expanduser()):
-        raise InputError(f"store={store} would overwrite the video. Name another file, such as maps.nc.")
+    require_other_file(video, store)
     return on_disk(run.pieces(progress), run.label, store)
 
 
@@ -83,6 +84,10 @@ def _check_channels(models: Mapping[str, MapModel]) -> None:
             raise InputError(f"The model {label!r} has no channels. Leave out `channels`.")
     if len({model.channels for model in models.values()}) > 1:
         raise InputError("These models have different channels. Ask for the channels of one at a time.")
+
+
+def _settings(model: MapModel) -> dict[str, str]:
+    return {"settings": repr(model)} if is_dataclass(model) and fields(model) else {}
 
 
 class _Run:
@@ -112,6 +117,8 @@ class _Run:
                 yield blurred(np.stack(maps, axis=1) if self._several else maps[0], self._blur)
                 if progress:
                     progress(len(self._times), self._video.expected_frames)
+        if self._video.faults:
+            warnings.warn(f"{self._video.faults[0]} {len(self._times)} frames were mapped.", stacklevel=4)
 
     def _checked(self, model: MapModel, output: Any, times: np.ndarray) -> np.ndarray:
         maps = np.asarray(output, np.float32)
@@ -119,6 +126,10 @@ class _Run:
         if maps.shape != (shape := (len(times), *channels, self._layout.rows, self._layout.columns)):
             raise InputError(f"The model {model.name!r} gave maps of shape {maps.shape}, not {shape}.")
         return maps.mean(axis=1) if channels and not self._channels else maps
+
+    def _mean_rate(self) -> float:
+        span = self._times[-1] - self._times[0]
+        return (len(self._times) - 1) / span if span else self._layout.frame_rate
 
     def label(self, values: np.ndarray) -> xr.DataArray:
         layout, first = self._layout, next(iter(self._models.values()))
@@ -134,10 +145,11 @@ class _Run:
         attrs = {
             "width": layout.width,
             "height": layout.height,
+            "frames": len(values),
             "duration": round(float(self._end), 9),
-            "frame_rate": round(layout.frame_rate, 6),
+            "frame_rate": round(self._mean_rate(), 6),
             "blur": float(self._blur),
-            **({} if self._several else {"model": first.name, "units": first.units}),
+            **({} if self._several else {"model": first.name, "units": first.units, **_settings(first)}),
         }
         dims = (*leading, "frame", "y", "x")
         name = "maps" if self._several else first.name

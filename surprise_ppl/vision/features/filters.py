@@ -5,19 +5,20 @@ level of a pyramid is computed unless it is wanted for itself.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from scipy.special import binom
 
 from surprise_ppl.numerics.lanes import held
 
 compiled: Callable = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
 
-_LONGEST_DENSE = 100  # on a longer axis, shifted slices beat a matrix product
+_product = partial(jnp.matmul, precision="highest")
+_WIDEST_DENSE = 100  # on a wider image, shifted slices beat a matrix product
 
 
 def blur_matrix(size: int, taps: int) -> np.ndarray:
@@ -35,11 +36,14 @@ def reduction_matrix(size: int, taps: int, octaves: int) -> np.ndarray:
     return matrix
 
 
-def separable(images: Array, matrix_for: Callable[[int], np.ndarray]) -> Array:
-    """Filters the columns and then the rows, each by the matrix for its length."""
-    for axis in (images.ndim - 2, images.ndim - 1):
-        images = _along(images, matrix_for(images.shape[axis]).astype(np.float32), axis)
-    return images
+def separable(images: Array, matrix_for: Callable[[int], np.ndarray], dense: bool = False) -> Array:
+    """Filters each axis by the matrix for its length, which must be banded unless `dense`."""
+    *stack, height, width = images.shape
+    down, across = (matrix_for(size).astype(np.float32) for size in (height, width))
+    if dense or width <= _WIDEST_DENSE:
+        return _product(down, _product(images, across.T))
+    tall = _filtered_down(held(images).reshape(-1, width), down)
+    return _filtered_across(tall, across).reshape(*stack, len(down), len(across))
 
 
 def blurred(images: Array, taps: int) -> Array:
@@ -50,20 +54,40 @@ def reduced(images: Array, taps: int, octaves: int = 1) -> Array:
     return separable(images, partial(reduction_matrix, taps=taps, octaves=octaves)) if octaves else images
 
 
-def _along(images: Array, matrix: np.ndarray, axis: int) -> Array:
-    count, size = matrix.shape
-    last = axis == images.ndim - 1
+def _bands(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """The weights as (tap, output), how far the taps reach, and the step between outputs."""
     rows, columns = np.nonzero(matrix)
-    step = size // count
+    step = matrix.shape[1] // len(matrix)
     reach = int(np.abs(columns - step * rows).max())
-    if size <= _LONGEST_DENSE or 4 * reach > size:
-        return jnp.matmul(*((images, matrix.T) if last else (matrix, images)), precision="highest")
-    bands = np.zeros((2 * reach + 1, count), np.float32)
+    bands = np.zeros((2 * reach + 1, len(matrix)), np.float32)
     bands[columns - step * rows + reach, rows] = matrix[rows, columns]
-    margins = [(reach, reach) if other == axis else (0, 0) for other in range(images.ndim)]
-    padded = held(jnp.pad(images, margins))
+    return bands, reach, step
+
+
+def _filtered_down(rows: Array, matrix: np.ndarray) -> Array:
+    """Of images laid one under another, with a blank row added at each end.
+
+    Nothing is padded, since XLA does not vectorise padding. A tap that leaves its image has no weight.
+    """
+    (bands, reach, step), (count, size) = _bands(matrix), matrix.shape
+    centres = np.add.outer(np.arange(0, len(rows), size), step * np.arange(count)).ravel()
+    terms = []
+    for shift, band in enumerate(bands, -reach):
+        # Blank rows may read any row. If two filters read the same ones, XLA stores them, which is slower.
+        sources = np.pad(np.clip(centres + shift, 0, len(rows) - 1), 1, constant_values=reach)
+        weights = np.pad(np.resize(band, len(centres)), 1)
+        terms.append(
+            weights[:, None] * rows.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+    return held(reduce(jnp.add, terms))
+
+
+def _filtered_across(rows: Array, matrix: np.ndarray) -> Array:
+    """Taps run on into the next row, or into a blank one at either end, where they have no weight."""
+    (bands, reach, step), (count, width) = _bands(matrix), matrix.shape
     terms = [
-        lax.slice_in_dim(padded, shift, shift + step * count, step, axis) * (band if last else band[:, None])
-        for shift, band in enumerate(bands)
+        band
+        * rows.ravel()[width + shift : rows.size - width + shift].reshape(-1, width)[:, : step * count : step]
+        for shift, band in enumerate(bands, -reach)
     ]
-    return held(sum(terms[1:], terms[0]))
+    return held(reduce(jnp.add, terms))

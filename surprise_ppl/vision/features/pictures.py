@@ -35,10 +35,13 @@ def opponent_colours(frame: Array) -> tuple[Array, Array]:
 def oriented_energy(image: Array) -> Array:
     """(4 angles, height, width): the magnitude of the finest detail, demodulated along each angle."""
     angles = np.arange(4)[:, None, None] * np.pi / 4
-    down = np.exp(1j * _CARRIER * np.sin(angles) * np.arange(image.shape[0])[:, None])
-    across = np.exp(1j * _CARRIER * np.cos(angles) * np.arange(image.shape[1]))
-    carriers = _ORIENTATION_GAIN * np.array([(down * across).real, (down * across).imag], np.float32)
-    real, imaginary = blurred((image - blurred(image, 9)) * carriers, 9)
+    down = _CARRIER * np.sin(angles) * np.arange(image.shape[0])[:, None]
+    across = _CARRIER * np.cos(angles) * np.arange(image.shape[1])
+    down = np.array([down, down - np.pi / 2])  # the carrier's real and imaginary parts
+    waves = [wave(phase).astype(np.float32) for wave in (np.cos, np.sin) for phase in (down, across)]
+    cos_down, cos_across, sin_down, sin_across = waves
+    detail = _ORIENTATION_GAIN * (image - blurred(image, 9))
+    real, imaginary = blurred(detail * cos_down * cos_across - detail * sin_down * sin_across, 9)
     return jnp.sqrt(real * real + imaginary * imaginary)
 
 

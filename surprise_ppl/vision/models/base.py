@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     name: str = "the video"  # its path, for a file
 
 
-# Called on consecutive chunks of any length: (frame, height, width, 3) uint8 RGB and times in seconds.
+# Called on consecutive chunks of a few frames: (frame, height, width, 3) uint8 RGB and times in seconds.
 # It keeps what it needs of the past, and returns (frame, rows, columns) maps, or
 # (frame, channel, rows, columns) if its model has channels.
 type Mapper = Callable[[np.ndarray, np.ndarray], Any]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from scipy.linalg import toeplitz
+from jax import Array, lax
+from scipy.special import factorial, poch
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
 from surprise_ppl.numerics.counts import log_poisson
@@ -42,46 +42,49 @@ def shannon(prior: Gamma, count: Array) -> Array:
 
 
 class Memory(NamedTuple):
-    """Of one track: the cells themselves, or their neighbourhoods. Arrays are (feature, rows, columns)."""
+    """Of one track: the cells themselves, or their neighbourhoods. Arrays are (feature, cell)."""
 
     count: Array  # from the frame on the screen
     means: tuple[Array, ...]  # of each level, when that frame appeared
 
 
 def blank_memory(rows: int, columns: int) -> tuple[Memory, Memory]:
-    background = jnp.asarray(np.full((FEATURES, rows, columns), BACKGROUND, np.float32))
+    background = jnp.asarray(np.full((FEATURES, rows * columns), BACKGROUND, np.float32))
     return (Memory(background, (background,) * LEVELS),) * 2
 
 
-def _retention(ticks: float, forgetting: float) -> np.ndarray:
-    """The matrix that shrinks the means' distances from a constant count over `ticks`, whole or not."""
-    ratios = (ticks + np.arange(LEVELS - 1)) / np.arange(1, LEVELS) * (1 - forgetting)
-    return np.tril(toeplitz(forgetting**ticks * np.cumprod([1, *ratios])))
+def _retention(ticks: np.ndarray, forgetting: float) -> np.ndarray:
+    """(frame, level, level): how the means' distances from a constant count shrink over `ticks`.
+
+    It is a power, whole or not, of the matrix for one tick, and holds negative binomial probabilities.
+    """
+    below = np.subtract.outer(np.arange(LEVELS), np.arange(LEVELS))
+    ticks, steps = ticks[:, None, None], np.abs(below)
+    return np.tril(poch(ticks, steps) / factorial(steps) * forgetting**ticks * (1 - forgetting) ** steps)
 
 
-def passage(ticks: float, forgetting: float) -> tuple[np.ndarray, np.ndarray]:
-    """What watching one frame for `ticks` does: a retention matrix, and each (level, feature)'s gain.
+def passage(ticks: np.ndarray, forgetting: float) -> tuple[np.ndarray, np.ndarray]:
+    """What watching each frame for its `ticks` does: the retention, and each (level, feature)'s gain.
 
     After its first tick a frame is a still picture, with no flicker or motion left to see.
     """
-    whole, still = _retention(ticks, forgetting), _retention(max(ticks - 1, 0), forgetting)
-    gain = np.repeat(1 - whole.sum(axis=1, keepdims=True), FEATURES, axis=1)
+    whole, still = _retention(ticks, forgetting), _retention(np.maximum(ticks - 1, 0), forgetting)
+    gain = np.repeat(1 - whole.sum(axis=-1, keepdims=True), FEATURES, axis=-1)
     for channel in ("flicker", "motion"):
-        gain[:, CHANNELS[channel]] = (still - whole).sum(axis=1, keepdims=True)
+        gain[..., CHANNELS[channel]] = (still - whole).sum(axis=-1, keepdims=True)
     return whole.astype(np.float32), gain.astype(np.float32)
 
 
 def _watched(memory: Memory, retention: Array, gain: Array) -> tuple[Array, ...]:
     return tuple(
         BACKGROUND
-        + gain[level, :, None, None] * (memory.count - BACKGROUND)
+        + gain[level, :, None] * (memory.count - BACKGROUND)
         + sum(retention[level, k] * (memory.means[k] - BACKGROUND) for k in range(level + 1))
         for level in range(LEVELS)
     )
 
 
-@partial(compiled, static_argnames="measure")
-def observe(
+def _observe(
     memory: tuple[Memory, Memory],
     features: Array,
     elapsed: tuple[Array, Array],
@@ -95,7 +98,9 @@ def observe(
     def prior(mean: Array) -> Gamma:
         return Gamma(rate * mean, rate)
 
-    count, nearby = features + BACKGROUND, neighbourhood_mean(features) + BACKGROUND
+    count, nearby = (
+        maps.reshape(FEATURES, -1) + BACKGROUND for maps in (features, neighbourhood_mean(features))
+    )
     own, around = held(
         (Memory(count, _watched(memory[0], *elapsed)), Memory(nearby, _watched(memory[1], *elapsed)))
     )
@@ -105,4 +110,25 @@ def observe(
         nats = measure(prior(mean), count) + spatial_weight * measure(prior(nearby), count)
         product = held(product * nats / math.log(2))
         count, nearby = _posterior(prior(mean), count).mean(), _posterior(prior(mean_around), nearby).mean()
-    return (own, around), jnp.exp(jnp.log(product) / (3 * LEVELS))
+    return (own, around), jnp.exp(jnp.log(product) / (3 * LEVELS)).reshape(features.shape)
+
+
+@partial(compiled, static_argnames="measure")
+def watch(
+    memory: tuple[Memory, Memory],
+    features: list[Array],
+    elapsed: tuple[Array, Array],
+    count: int,
+    settings: Array,
+    measure: Measure,
+) -> tuple[tuple[Memory, Memory], Array]:
+    """The memory after the first `count` frames, and their surprise. The rest only pad to a fixed length."""
+
+    def step(frame: Array, carry: tuple) -> tuple:
+        memory, maps = carry
+        memory, surprise = _observe(
+            memory, maps[frame], (elapsed[0][frame], elapsed[1][frame]), settings, measure
+        )
+        return memory, maps.at[frame].set(surprise)
+
+    return lax.fori_loop(0, count, step, (memory, jnp.stack(features)))

@@ -12,6 +12,7 @@ from surprise_ppl.vision.features.contrasts import CHANNELS, PAIRS, channel_mean
 from surprise_ppl.vision.features.stream import TICK, FeatureStream, in_parallel
 from surprise_ppl.vision.models import cascade
 from surprise_ppl.vision.models.base import Layout, MapModel, Mapper
+from surprise_ppl.vision.video.chunks import CHUNK_FRAMES
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,22 @@ class _Watcher:
         if model.per_frame:
             times = (self._seen + np.arange(len(frames))) * TICK
         gaps = np.diff(times, prepend=self._last_time if self._seen else times[0])
-        passages = [cascade.passage(gap / TICK, model.forgetting) for gap in gaps]
+        padding = [len(frames) - 1] * (CHUNK_FRAMES - len(frames))
+        order = [*range(len(frames)), *padding]
+        elapsed = cascade.passage(gaps[order] / TICK, model.forgetting)
         settings = np.array([model.forgetting, model.spatial_weight], np.float32)
         features = self._features(frames, times)
 
         def follow(pair: int) -> np.ndarray:
-            maps = []
-            for frame, elapsed in zip(features, passages, strict=True):
-                self._memories[pair], surprise = cascade.observe(
-                    self._memories[pair], frame[pair], elapsed, settings, model.measure
-                )
-                maps.append(surprise)
-            return channel_means(np.array(maps))
+            self._memories[pair], maps = cascade.watch(
+                self._memories[pair],
+                [features[k][pair] for k in order],
+                elapsed,
+                len(frames),
+                settings,
+                model.measure,
+            )
+            return channel_means(np.asarray(maps)[: len(frames)])
 
         maps = np.mean(in_parallel(follow, range(len(PAIRS))), axis=0)
         if not self._seen:  # flicker needs two frames

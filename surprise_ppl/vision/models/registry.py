@@ -8,6 +8,15 @@ from surprise_ppl.vision.models.base import MapModel
 # Where each class lives, under surprise_ppl.vision. A name stands for its class with default settings.
 MODELS = {
     "itti_baldi": "models.itti_baldi:IttiBaldi",
+    "variance": "models.patches:Variance",
+    "orientation": "models.patches:Orientation",
+    "entropy": "models.patches:Entropy",
+    "dct": "models.patches:Dct",
+    "colour": "models.channels:Colour",
+    "intensity": "models.channels:Intensity",
+    "flicker": "models.channels:Flicker",
+    "motion": "models.channels:Motion",
+    "saliency": "models.saliency:Saliency",
     "outlier": "models.itti_baldi:Outlier",
     "frame_difference": "models.baselines:FrameDifference",
     "central_blob": "models.baselines:CentralBlob",

@@ -19,6 +19,7 @@ class ArrayVideo:
 
     def __init__(self, frames: Any, frame_rate: float | None, times: Any) -> None:
         self._frames = _checked_frames(frames)
+        self.faults: list[str] = []
         self.expected_frames, self.height, self.width = self._frames.shape[:3]
         self._times, self.frame_rate = _timing(self.expected_frames, frame_rate, times)
 

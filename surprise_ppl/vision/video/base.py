@@ -20,6 +20,7 @@ class Video(Protocol):
     height: int
     frame_rate: float  # on average
     expected_frames: int
+    faults: list[str]  # damage that has been passed over so far, in words
 
     def frames(self, sizes: Sequence[Size]) -> Iterator[Frame]:
         """Every frame, in the order of display."""

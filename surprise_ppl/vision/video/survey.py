@@ -1,4 +1,4 @@
-"""A quick pass over a file's packets, so that a file cut short is refused before any work is done."""
+"""A quick pass over a file's packets, so that a file cut short is found before any work is done."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,13 @@ from surprise_ppl.errors import InputError
 
 _SLACK = 0.25  # seconds; whole files differ this much from their headers, through padding and rounding
 _MICROSECOND = 1e-6
+_STATE_THEIR_DURATION = ("mov", "matroska", "flv", "asf", "mxf")  # for the rest, FFmpeg estimates one
 
 
 class Survey(NamedTuple):
     frames: int
     frame_rate: float
+    truncation: str  # in words; empty for a whole file
 
 
 def survey(container: Any, stream: Any, name: str) -> Survey:
@@ -32,14 +34,12 @@ def survey(container: Any, stream: Any, name: str) -> Survey:
     promised = _promised_seconds(container, stream)
     if cut or (last >= first and end + max(_SLACK, 2 / rate) < promised):
         of = f" of {promised:.2f} s" if promised > end else ""
-        raise InputError(
-            f"{name} is truncated: it breaks off after {count} frames, at {max(end, 0):.2f} s{of}. "
-            "Copy or download it again."
-        )
-    return Survey(count, rate)
+        return Survey(count, rate, f"is truncated: it breaks off at {max(end, 0):.2f} s{of}")
+    return Survey(count, rate, "")
 
 
 def _promised_seconds(container: Any, stream: Any) -> float:
     if container.format.name == "avi":  # FFmpeg shortens an AVI's duration to suit the size of the file
         return float(stream.frames * stream.time_base)
-    return (container.duration or 0) * _MICROSECOND
+    stated = container.format.name.partition(",")[0] in _STATE_THEIR_DURATION
+    return (container.duration or 0) * _MICROSECOND if stated else 0

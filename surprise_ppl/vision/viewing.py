@@ -1,0 +1,124 @@
+"""Maps shown on the video that they came from."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from surprise_ppl.data.atomic import replacing
+from surprise_ppl.errors import InputError
+from surprise_ppl.plot.maps import HEAT, plot_contact_sheet
+from surprise_ppl.plot.style import Destination
+from surprise_ppl.vision.course import check_maps, combined, frame_edges, time_course
+from surprise_ppl.vision.extra import require
+from surprise_ppl.vision.video.base import Size, Video
+from surprise_ppl.vision.video.opening import open_video, require_other_file
+
+_OVERLAY_SIDE, _SHEET_SIDE = 960, 400  # pixels, at most
+_SHEET_FRAMES = 8
+_SAMPLED_FRAMES = 400
+_SETTLING = 0.5  # seconds in which everything is new
+_CLOCK = Fraction(1, 90_000)
+
+
+def write_overlay(video: Any, maps: xr.DataArray, path: str | PathLike[str]) -> None:
+    """Writes an MP4 of the video in grey with its maps in colour, on one scale throughout, without sound."""
+    av, source = require("av"), _source(video, maps)
+    require_other_file(video, path)
+    size, (low, high), edges = _fitted(source, _OVERLAY_SIDE), _limits(maps), frame_edges(maps)
+    ticks = np.round((edges - edges[0]) / float(_CLOCK)).astype(int)
+    ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))  # none may repeat
+    durations = dict(zip(ticks.tolist(), np.diff(ticks).tolist(), strict=False))
+    palette = _palette()
+    with replacing(path) as temporary, av.open(str(temporary.absolute()), "w", format="mp4") as container:
+        rate = Fraction(maps.attrs["frame_rate"]).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"})
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = *size, "yuv420p", _CLOCK
+
+        def write(frame: Any) -> None:
+            for packet in stream.encode(frame):
+                packet.duration = durations[packet.pts]
+                container.mux(packet)
+
+        for position, picture in enumerate(_pictures(source, maps["frame"].values, size)):
+            heat = (
+                np.interp(combined(maps.isel(frame=position)).values, (low, high), (0, 255))
+                .round()
+                .astype(np.uint8)
+            )
+            heat = av.VideoFrame.from_ndarray(heat, format="gray").reformat(*size, interpolation="BICUBIC")
+            grey = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24").to_ndarray(
+                format="gray"
+            )
+            frame = av.VideoFrame.from_ndarray(
+                palette.take(heat.to_ndarray().astype(np.uint16) << 8 | grey, axis=0)
+            )
+            frame.pts, frame.time_base = int(ticks[position]), _CLOCK
+            write(frame)
+        write(None)
+
+
+def contact_sheet(video: Any, maps: xr.DataArray, path: Destination = None) -> Figure:
+    """The time course, and the frame at its peak in each eighth of the video, with and without its map."""
+    source, course = _source(video, maps), combined(time_course(maps))
+    spans = np.array_split(_settled(maps), _SHEET_FRAMES)
+    chosen = maps.isel(frame=[span[course.values[span].argmax()] for span in spans if len(span)])
+    pictures = list(_pictures(source, chosen["frame"].values, _fitted(source, _SHEET_SIDE)))
+    title = Path(video).name if isinstance(video, str | PathLike) else ""
+    return plot_contact_sheet(pictures, combined(chosen), course, _limits(maps), title=title, path=path)
+
+
+def _source(video: Any, maps: xr.DataArray) -> Video:
+    check_maps(maps)
+    if maps.dims not in (("frame", "y", "x"), ("channel", "frame", "y", "x")):
+        raise InputError(f"Expected one map for each frame, not {maps.dims}. Choose one with .sel().")
+    source = open_video(video, strict=False)
+    if (source.width, source.height) != (size := (maps.attrs.get("width"), maps.attrs.get("height"))):
+        raise InputError(
+            f"The maps are {size[0]}×{size[1]} pixels, and {source.name} is {source.width}×{source.height}."
+        )
+    return source
+
+
+def _pictures(source: Video, indices: np.ndarray, size: Size) -> Iterator[np.ndarray]:
+    frames = enumerate(source.frames([size]))
+    for wanted in indices:
+        if (frame := next((frame for index, frame in frames if index == wanted), None)) is None:
+            raise InputError(f"These maps are of a longer video: {source.name} has no frame {wanted}.")
+        yield frame.pictures[size]
+
+
+def _fitted(source: Video, longest: int) -> Size:
+    """H.264 needs even sides."""
+    scale = min(1, longest / max(source.width, source.height))
+    return 2 * max(1, round(source.width * scale / 2)), 2 * max(1, round(source.height * scale / 2))
+
+
+def _settled(maps: xr.DataArray) -> np.ndarray:
+    """The positions of the frames after the first moment, unless there are few."""
+    later = np.flatnonzero(maps["time"].values >= _SETTLING)
+    return later if len(later) >= _SHEET_FRAMES else np.arange(maps.sizes["frame"])
+
+
+def _limits(maps: xr.DataArray) -> tuple[float, float]:
+    """From a typical cell to the peak of a lively frame."""
+    settled = _settled(maps)
+    sample = combined(maps.isel(frame=settled[:: math.ceil(len(settled) / _SAMPLED_FRAMES)])).values
+    low, high = float(np.median(sample)), float(np.quantile(sample.max(axis=(1, 2)), 0.75))
+    return low, next(top for top in (high, float(sample.max()), low + 1) if top > low)
+
+
+def _palette() -> np.ndarray:
+    """The colour for heat·256 + grey."""
+    heat = HEAT(np.linspace(0, 1, 256))[:, None]
+    colour, opacity = 255 * heat[..., :3], heat[..., 3:]
+    return (
+        (opacity * colour + (1 - opacity) * np.arange(256)[:, None]).round().astype(np.uint8).reshape(-1, 3)
+    )
