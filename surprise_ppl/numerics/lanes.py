@@ -4,11 +4,14 @@ Parameter axes lead, so a value per lane broadcasts against a vector per lane, a
 loop of every compiled kernel runs over lanes, where the processor's vector units apply.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+_FEW = 8  # terms, which are quicker written out than in a loop
 
 
 def held[Tree](values: Tree) -> Tree:
@@ -20,8 +23,20 @@ def total(values: Array) -> Array:
     """The sum over the first axis."""
     if len(values) == 1:
         return values[0]
+    if len(values) <= _FEW:
+        return held(functools.reduce(jnp.add, list(values)))
     # Fused into the sum, the work that makes `values` loses its vectorisation and runs ten times slower.
     return lax.optimization_barrier(values).sum(axis=0)
+
+
+def least(values: Array) -> Array:
+    """The position on the first axis of the first smallest value."""
+    if len(values) > _FEW:
+        return held(values).argmin(axis=0)
+    position, smallest = jnp.zeros(values.shape[1:], int), values[0]
+    for at in range(1, len(values)):
+        position, smallest = jnp.where(values[at] < smallest, at, position), jnp.minimum(values[at], smallest)
+    return held(position)
 
 
 def flatten(values: Array) -> Array:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.conjugate.families.gaussian import Gaussian, GaussianGamma
 from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
@@ -67,7 +66,7 @@ class ConjugateEncounter:
         self._belief = self._in_view(belief)
         self._known_divergences: dict[tuple[Blend, Blend], Array] = {}
 
-        if isinstance(self._belief.density, GaussianGamma):
+        if pairing.sums_squares:
             self._belief = self._about_the_better_origin(self._belief)
         density, origin = self._belief
         self._statistic = self._statistic_about(origin)
@@ -220,13 +219,8 @@ class ConjugateEncounter:
     def findings(self, blend: Blend) -> list[Finding]:
         found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
         density = self._density(blend)
-        found.append(
-            (
-                _OVERFLOW,
-                jnp.stack([anywhere(~jnp.isfinite(leaf)) for leaf in jax.tree.leaves(density)]).any(axis=0),
-            )
-        )
-        if isinstance(density, Gaussian | GaussianGamma):
+        found.append((_OVERFLOW, anywhere(~density.is_finite())))
+        if self._belief.origin is not None:
             least = float(jnp.finfo(jnp.result_type(float)).eps) ** 0.625  # 10⁻¹⁰, which leaves six digits
             found.append((_ILL_CONDITIONED, anywhere(~(jax.lax.stop_gradient(density).retained() > least))))
         return [(fault, flag & self._trial.observed) for fault, flag in found]

@@ -78,6 +78,11 @@ class Pairing:
         return {}
 
     @property
+    def sums_squares(self) -> bool:
+        """Whether the density holds a sum of squares about its origin."""
+        return False
+
+    @property
     def reads_one_block(self) -> bool:
         """Whether a trial observes a single element."""
         return sum(math.prod(site.batch_shape) for site in self.program.observed) == 1

@@ -1,6 +1,6 @@
 """The operations of an exponential family."""
 
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from jax import Array
 
@@ -9,6 +9,8 @@ class Density(Protocol):
     """A pytree of coordinates. A `step` is second − first, known better than their difference is."""
 
     def is_proper(self) -> Array: ...
+
+    def is_finite(self) -> Array: ...
 
     def divergence(self, second: Self, step: Self) -> Array:
         """KL(self ‖ second)."""
@@ -21,11 +23,20 @@ class Density(Protocol):
 
     def entropy(self) -> Array: ...
 
+    def moments(self, origin: Any) -> "Moments": ...
+
+
+class Moments(Protocol):
+    """What is kept of a mixture when one density takes its place."""
+
     def merged(self, other: Self, share: Array) -> Self:
-        """One density in place of a mixture in which `other` has this share."""
+        """Those of a mixture in which `other` has this share."""
 
     def log_spread(self) -> Array:
         """A cheap stand-in for the entropy, by whose growth the loss in a merger is judged."""
+
+    def matched(self) -> tuple[Any, Array | None]:
+        """The density with these moments, and its origin."""
 
 
 class Located(Protocol):
@@ -39,3 +50,6 @@ class Located(Protocol):
 
     def recentred(self, shift: Array) -> Self:
         """The same density, about origin + shift."""
+
+    def retained(self) -> Array:
+        """The share of a number that survives the worst cancellation in using these coordinates."""

@@ -13,7 +13,7 @@ from jax.scipy.special import gammaln, xlogy
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
 from surprise_ppl.engines.conjugate.families.lines import LogitBetaLine
 from surprise_ppl.numerics.gamma_divergence import shifted
-from surprise_ppl.numerics.lanes import flatten, total
+from surprise_ppl.numerics.lanes import flatten, held, total
 
 
 class Dirichlet(NamedTuple):
@@ -33,6 +33,9 @@ class Dirichlet(NamedTuple):
         """Counts are never negative, so no class of a scaled likelihood can fall below the reference's 1."""
         return self.whole > 0
 
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.whole)
+
     def divergence(self, second: Self, step: Self) -> Array:
         classes, whole = zip(self._gammas(True), second._gammas(True), step._gammas(False), strict=True)
         return total(Gamma.divergence(*classes)) - Gamma.divergence(*whole)
@@ -49,24 +52,10 @@ class Dirichlet(NamedTuple):
         classes, whole = self._gammas(False)
         return total(classes.entropy()) - whole.entropy() - (len(self.concentration) - 1) * whole.mean_log()
 
-    def _impurity(self) -> Array:
-        """Σ p·(1 − p) at the mean. The total variance is this over `whole` + 1."""
-        return total(self.concentration * (self.whole - self.concentration)) / self.whole**2
-
-    def merged(self, other: Self, share: Array) -> "Dirichlet":
-        """With the mean and the total variance of a mixture in which `other` has this share."""
-        mean = self.concentration * (1 / self.whole)
-        gap = other.concentration * (1 / other.whole) - mean
-        own = (1 - share) * self._impurity() / (self.whole + 1)
-        others = share * other._impurity() / (other.whole + 1)
-        variance = own + others + share * (1 - share) * total(gap**2)
-        whole = (own * self.whole + others * other.whole) / variance
-        return Dirichlet(
-            whole * ((1 - share) * mean + share * other.concentration * (1 / other.whole)), whole
-        )
-
-    def log_spread(self) -> Array:
-        return 0.5 * jnp.log(self._impurity() / (self.whole + 1))
+    def moments(self, origin: None) -> "DirichletMoments":
+        mean = held(self.concentration * held(1 / self.whole))
+        variance = total(mean * (1 - mean)) / (self.whole + 1)
+        return DirichletMoments(mean, *held((variance, variance * self.whole)))
 
     def lines(self, origin: None) -> LogitBetaLine:
         """Each class's share of what the classes before it have left."""
@@ -103,3 +92,22 @@ class Dirichlet(NamedTuple):
         excess = jnp.maximum(self.concentration - 1, 0)
         excess = jnp.where(total(excess) > 0, excess, 1)
         return excess / total(excess)
+
+
+class DirichletMoments(NamedTuple):
+    mean: Array
+    variance: Array  # summed over the classes
+    noise: Array  # E Σ p·(1 − p). With the variance it makes up that of an outcome
+
+    def merged(self, other: Self, share: Array) -> "DirichletMoments":
+        rest, gap = 1 - share, total((other.mean - self.mean) ** 2)
+        variance = held(rest * (self.variance + share * gap) + share * other.variance)
+        noise = rest * self.noise + share * other.noise
+        return DirichletMoments(rest * self.mean + share * other.mean, variance, noise)
+
+    def log_spread(self) -> Array:
+        return 0.5 * jnp.log(self.variance)
+
+    def matched(self) -> tuple[Dirichlet, None]:
+        whole = held(self.noise / self.variance)
+        return Dirichlet(whole * self.mean, whole), None

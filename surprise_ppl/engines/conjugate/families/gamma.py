@@ -22,6 +22,9 @@ class Gamma(NamedTuple):
     def is_proper(self) -> Array:
         return (self.shape > 0) & (self.rate > 0)
 
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.shape) & jnp.isfinite(self.rate)
+
     def divergence(self, second: Self, step: Self) -> Array:
         return gamma_divergence(*map(Pair, self, second, step))
 
@@ -37,18 +40,8 @@ class Gamma(NamedTuple):
     def entropy(self) -> Array:
         return log_gamma.gamma_entropy(self.shape) - jnp.log(self.rate)
 
-    def merged(self, other: Self, share: Array) -> "Gamma":
-        """With the mean and the variance of a mixture in which `other` has this share."""
-        gap = other.mean() - self.mean()
-        variance = (1 - share) * (self._variance() + share * gap**2) + share * other._variance()
-        mean = self.mean() + share * gap
-        return Gamma(mean**2 / variance, mean / variance)
-
-    def _variance(self) -> Array:
-        return self.mean() / self.rate
-
-    def log_spread(self) -> Array:
-        return 0.5 * jnp.log(self._variance())
+    def moments(self, origin: None = None) -> "GammaMoments":
+        return GammaMoments(self.mean(), self.mean() / self.rate)
 
     def lines(self, origin: None) -> LogGammaLine:
         return LogGammaLine(*self)
@@ -75,6 +68,22 @@ class Gamma(NamedTuple):
         """The same for scale/λ, where the multiple is 1 − `dropped`. Void if this one has no mean."""
         mean = jnp.where(self.shape > 1, self.mean_inverse(), 0)
         return where_above(moved.shape, 1, scale * (added.rate - mean * (added.shape - dropped)))
+
+
+class GammaMoments(NamedTuple):
+    mean: Array
+    variance: Array
+
+    def merged(self, other: Self, share: Array) -> "GammaMoments":
+        gap = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        return GammaMoments((1 - share) * self.mean + share * other.mean, variance)
+
+    def log_spread(self) -> Array:
+        return 0.5 * jnp.log(self.variance)
+
+    def matched(self) -> tuple[Gamma, None]:
+        return Gamma(self.mean**2 / self.variance, self.mean / self.variance), None
 
 
 def where_above(shape: Array, least: float, numerator: Array | float) -> Array:

@@ -3,9 +3,9 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.engines.conjugate.families.gamma import Gamma, GammaMoments
 from surprise_ppl.engines.conjugate.families.lines import NormalLine
 from surprise_ppl.numerics import precision_matrices as matrices
 from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI, Pair
@@ -30,8 +30,10 @@ class Gaussian(NamedTuple):
     def is_proper(self) -> Array:
         return matrices.is_positive_definite(self.precision)
 
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.precision) & jnp.isfinite(self.pull)
+
     def retained(self) -> Array:
-        """The share of a number that survives the worst cancellation in using these coordinates."""
         return matrices.least_pivot(self.precision)
 
     def divergence(self, second: Self, step: Self, sharpness: Array | float = 1) -> Array:
@@ -50,19 +52,8 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Array:
         return len(self.pull) * (HALF_LOG_TWO_PI + 0.5) - 0.5 * matrices.log_determinant(self.precision)
 
-    def merged(self, other: Self, share: Array) -> "Gaussian":
-        """With the mean and the covariance of a mixture in which `other` has this share."""
-        return self._pooled(other, share, share, share * (1 - share))
-
-    def _pooled(self, other: Self, of_mean: Array, of_covariance: Array, of_gap: Array) -> "Gaussian":
-        gap = other.offset() - self.offset()
-        own, others = matrices.inverse(self.precision), matrices.inverse(other.precision)
-        covariance = (1 - of_covariance) * own + of_covariance * others + of_gap * gap * gap[:, None]
-        precision = matrices.inverse(covariance)
-        return Gaussian(precision, times(precision, self.offset() + of_mean * gap))
-
-    def log_spread(self) -> Array:
-        return -0.5 * matrices.log_determinant(self.precision)
+    def moments(self, origin: Array) -> "GaussianMoments":
+        return GaussianMoments(origin + self.offset(), matrices.inverse(self.precision))
 
     def lines(self, origin: Array) -> NormalLine:
         """In one dimension."""
@@ -70,11 +61,7 @@ class Gaussian(NamedTuple):
 
     def log_density(self, at: Array) -> Array:
         """`at` is taken about the origin."""
-        return (
-            -0.5 * quadratic(self.precision, at - self.offset())
-            - self.log_spread()
-            - len(at) * HALF_LOG_TWO_PI
-        )
+        return 0.5 * (len(at) - quadratic(self.precision, at - self.offset())) - self.entropy()
 
 
 class GaussianGamma(NamedTuple):
@@ -107,6 +94,9 @@ class GaussianGamma(NamedTuple):
     def retained(self) -> Array:
         return jnp.minimum(self.location.retained(), self.noise().rate / self.spread)
 
+    def is_finite(self) -> Array:
+        return self.location.is_finite() & jnp.isfinite(self.shape) & jnp.isfinite(self.spread)
+
     def is_proper(self) -> Array:
         scattered = self.noise().rate > 64 * jnp.finfo(self.spread.dtype).eps * self.spread
         return self.location.is_proper() & (self.shape > 0) & scattered
@@ -127,18 +117,46 @@ class GaussianGamma(NamedTuple):
         noise = self.noise()
         return noise.entropy() + self.location.entropy() - 0.5 * len(self.location.pull) * noise.mean_log()
 
-    def merged(self, other: Self, share: Array) -> "GaussianGamma":
-        """With the mixture's mean and variance of τ, and its means of τ·θ and τ·θ·θᵀ."""
-        noise = self.noise().merged(other.noise(), share)
-        of_mean = share * other.noise().mean() / noise.mean()
-        of_gap = (1 - share) * self.noise().mean() * of_mean
-        location = self.location._pooled(other.location, of_mean, share, of_gap)
-        return GaussianGamma(location, noise.shape, noise.rate + 0.5 * dot(location.pull, location.offset()))
+    def moments(self, origin: Array) -> "GaussianGammaMoments":
+        return GaussianGammaMoments(self.location.moments(origin), self.noise().moments())
+
+
+class GaussianMoments(NamedTuple):
+    mean: Array
+    covariance: Array
+
+    def merged(self, other: Self, share: Array) -> "GaussianMoments":
+        return self.pooled(other, share, share, share * (1 - share))
+
+    def pooled(self, other: Self, of_mean: Array, of_covariance: Array, of_gap: Array) -> "GaussianMoments":
+        gap = other.mean - self.mean
+        within = (1 - of_covariance) * self.covariance + of_covariance * other.covariance
+        return GaussianMoments(self.mean + of_mean * gap, within + of_gap * gap * gap[:, None])
 
     def log_spread(self) -> Array:
-        noise = self.noise()
-        return (
-            noise.log_spread()
-            + self.location.log_spread()
-            - 0.5 * len(self.location.pull) * jnp.log(noise.mean())
-        )
+        return 0.5 * matrices.log_determinant(self.covariance)
+
+    def matched(self) -> tuple[Gaussian, Array]:
+        precision, origin = matrices.inverse(self.covariance), lax.stop_gradient(self.mean)
+        return Gaussian(precision, times(precision, self.mean - origin)), origin
+
+
+class GaussianGammaMoments(NamedTuple):
+    """A merger keeps the mean and the variance of τ, and the means of τ·θ and τ·θ·θᵀ."""
+
+    location: GaussianMoments  # at τ = 1
+    noise: GammaMoments
+
+    def merged(self, other: Self, share: Array) -> "GaussianGammaMoments":
+        noise = self.noise.merged(other.noise, share)
+        of_mean = share * other.noise.mean / noise.mean
+        of_gap = (1 - share) * self.noise.mean * of_mean
+        return GaussianGammaMoments(self.location.pooled(other.location, of_mean, share, of_gap), noise)
+
+    def log_spread(self) -> Array:
+        sharpening = 0.5 * len(self.location.mean) * jnp.log(self.noise.mean)
+        return self.noise.log_spread() + self.location.log_spread() - sharpening
+
+    def matched(self) -> tuple[GaussianGamma, Array]:
+        location, origin = self.location.matched()
+        return GaussianGamma(location, *self.noise.matched()[0]), origin

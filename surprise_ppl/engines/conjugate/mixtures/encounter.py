@@ -13,7 +13,7 @@ from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture, along, with
 from surprise_ppl.engines.conjugate.pairing import Belief
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.lanes import held, total
+from surprise_ppl.numerics.lanes import anywhere, held, total
 from surprise_ppl.numerics.series import bounded_exp
 
 
@@ -118,4 +118,4 @@ class MixtureEncounter:
             return [flag for _, flag in found]
 
         each = self._each(flags)
-        return [(fault, flag.any(axis=0)) for fault, flag in zip(faults, each, strict=True)]
+        return [(fault, anywhere(flag)) for fault, flag in zip(faults, each, strict=True)]

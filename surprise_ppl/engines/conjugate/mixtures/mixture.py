@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.engines.conjugate.encounter import about, centred
 from surprise_ppl.engines.conjugate.pairing import Belief
-from surprise_ppl.numerics.lanes import held, select, total
+from surprise_ppl.numerics.lanes import held, least, select, total
 from surprise_ppl.numerics.series import off_zero
 
+_YOUNGER, _OLDER = slice(None, -1), slice(1, None)  # of each pair of neighbours
 _ALL_REPRESENTED = 12  # components
 _BAND = 1.4  # the ratio of ages within which components are alike, unless one of them is negligible
 
@@ -27,7 +27,7 @@ class Mixture(NamedTuple):
         return jax.vmap(compute)(self.components)
 
     def part(self, index: Any) -> "Mixture":
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        return _part(self, index)
 
     def average(self, values: Array) -> Array:
         """A component of no weight may have an infinite moment."""
@@ -56,25 +56,25 @@ def with_one_merged(mixture: Mixture) -> Mixture:
     The loss is the weighted growth in spread. For Gaussians that is the bound of Runnalls (2007) on the KL
     divergence from the mixture to the smaller one.
     """
-    younger, older = mixture.part(slice(None, -1)), mixture.part(slice(1, None))
+    younger, older = mixture.part(_YOUNGER), mixture.part(_OLDER)
+    moments = mixture.each(lambda belief: belief.density.moments(belief.origin))
     weights = younger.weights + older.weights
-    share = older.weights / off_zero(weights)
-    merged = Mixture(jax.vmap(_merged)(younger.components, older.components, share), weights)
+    pooled = jax.vmap(type(moments).merged)(
+        *(_part(moments, side) for side in (_YOUNGER, _OLDER)), held(older.weights / off_zero(weights))
+    )
+    merged = Mixture(jax.vmap(lambda one: Belief(*one.matched()))(pooled), weights)
     if len(weights) == 1:
         return merged
 
-    def spreads(of: Mixture) -> Array:
-        return of.weights * of.each(lambda belief: total(belief.density.log_spread()))
+    def spreads(of: Any, weights: Array) -> Array:
+        return held(jax.lax.stop_gradient(weights * jax.vmap(lambda one: total(one.log_spread()))(of)))
 
-    before, after = (held(spreads(jax.lax.stop_gradient(of))) for of in (mixture, merged))
-    cheapest = (after - before[:-1] - before[1:]).argmin(axis=0)
+    apart = spreads(moments, mixture.weights)
+    cheapest = least(spreads(pooled, weights) - apart[_YOUNGER] - apart[_OLDER])
     return jax.vmap(
         lambda place, one, both, other: select(place < cheapest, one, select(place == cheapest, both, other))
     )(jnp.arange(len(weights)), younger, merged, older)
 
 
-def _merged(younger: Belief, older: Belief, share: Array) -> Belief:
-    if younger.origin is None or older.origin is None:
-        return Belief(younger.density.merged(older.density, share))
-    origin = jax.lax.stop_gradient(younger.origin + share * (older.origin - younger.origin))
-    return centred(about(younger, origin).merged(about(older, origin), share), origin)
+def _part[Tree](tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -31,7 +31,7 @@ from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.numerics.lanes import anywhere, flatten, linear_combination
 from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI
-from surprise_ppl.numerics.precision_matrices import dot, solve_lower, variances
+from surprise_ppl.numerics.precision_matrices import dot, solve, solve_lower, variances
 
 _SCALES = {dist.Normal: "scale", dist.MultivariateNormal: "scale_tril"}
 type _Density = Gaussian | GaussianGamma
@@ -88,6 +88,14 @@ class _Factor(Likelihood):
         log_scale = sum(jnp.log(self.factor[row, row]) for row in range(len(residual)))
         normaliser = len(residual) * (0.5 * jnp.log(precision) - HALF_LOG_TWO_PI) - log_scale
         return normaliser - 0.5 * precision * dot(residual, residual)
+
+    def log_evidence(self, belief: Belief) -> Array | None:
+        if self.pairing.noise or self.site.event_shape:
+            return None
+        assert belief.origin is not None
+        design, error = self.design[:, 0], self._error(belief.origin, belief.density.offset())[0]
+        variance = self.factor[0, 0] ** 2 + dot(design, solve(belief.density.precision, design))
+        return -0.5 * (error**2 / variance + jnp.log(variance)) - HALF_LOG_TWO_PI
 
     def prediction(self, belief: Belief) -> Array:
         mean = belief.origin + belief.density.offset()
@@ -183,6 +191,10 @@ class Locations(Pairing):
             return values < self._dimensions
         too_little = self._flat_shape + values / 2 <= 0 and not any(site.scaled for site in observed)
         return values <= self._dimensions or too_little
+
+    @property
+    def sums_squares(self) -> bool:
+        return self.noise is not None
 
     def prior(self, settings: Trial) -> Belief:
         factors = [_Factor(self, site, settings) for site in self.means]
