@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -101,9 +101,11 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
             drawn = marks.wrapping_line(axes, trials, row, period, element or layer_name, color=colour)
             spans += [(part, np.minimum(width, period / 2) if period else width, colour) for part in drawn]
     if (truth := truths(view.first).get(site or "")) is not None and truth.dims == view.first[name].dims:
-        for row in marks.components(truth)[1]:
-            style = {"color": "black", "linewidth": 0.8, "drawstyle": "steps-mid", "zorder": 1.5}
-            marks.wrapping_line(axes, trials, row, period, f"true {site}", **style)
+        elements, rows = marks.components(truth)
+        for element, row, colour in zip(elements, rows, COLOURS, strict=False):
+            style: dict[str, Any] = {"color": colour, "linestyle": "--"} if element else {"color": "black"}
+            style |= {"linewidth": 0.8, "drawstyle": "steps-mid", "zorder": 1.5}
+            marks.wrapping_line(axes, trials, row, period, f"true {element or site}", **style)
     if period:
         axes.set(ylim=(0, period), yticks=np.linspace(0, period, 5))
     if banded:

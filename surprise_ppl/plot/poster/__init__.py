@@ -1,0 +1,1 @@
+"""The figures of `experiment=gaussian` and `experiment=maze`."""
