@@ -10,7 +10,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```python(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 QUICK = ["README.md", "docs/engines.md"]
-SLOW = ["docs/observing.md", "docs/custom-observer.md", "docs/diagnostics.md", "docs/batch-surprise.md"]
+SLOW = [
+    "docs/tasks.md",
+    "docs/observing.md",
+    "docs/custom-observer.md",
+    "docs/diagnostics.md",
+    "docs/batch-surprise.md",
+]
 
 
 @pytest.mark.parametrize("page", [*QUICK, *(pytest.param(page, marks=pytest.mark.slow) for page in SLOW)])
