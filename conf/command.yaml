@@ -30,8 +30,12 @@ hydra:
             a sweep with a report; the same command resumes it
         surprise-ppl job=diagnose observer=student_t dataset.trials=100
             the engine's belief checked against NUTS
+        surprise-ppl job=fit experiment=helicopter dataset.path=ds003772 'rule.m=LogNormal(-1.5,1.5)'
+            m for each subject, from the column `response`; see also job=compare and job=recover
         surprise-ppl observer=custom observer.model=models.py:helicopter observer.noise=10
             your own NumPyro function
+        surprise-ppl job=video job.path=film.mp4
+            surprise maps of a video, their time course and an overlay; without a path, a demonstration
         surprise-ppl runs/mine/config.yaml
             an earlier run again
 

@@ -33,13 +33,13 @@ def plot_contact_sheet(
     bands = math.ceil(len(pictures) / columns)
     tall = bands * (2 * min(0.9 * _WIDTH / columns * height / width, 3) + 0.35)
     quantity = literal(
-        str(maps.name or "map") + (f" ({maps.attrs['units']})" if "units" in maps.attrs else "")
+        str(maps.name or "map") + (f", {maps.attrs['units']}" if "units" in maps.attrs else "")
     )
     with drawing((_WIDTH, 2.2 + tall), path) as figure:
         top, bottom = figure.subfigures(2, height_ratios=(2.2, tall))
         axes = top.subplots()
         axes.plot(course["time"], course, color=COLOURS[0], linewidth=1)
-        axes.set(xlabel="time (s)", ylabel=f"mean of the map\n{quantity}", xmargin=0.01, ymargin=0.15)
+        axes.set(xlabel="time (s)", ylabel=f"{quantity}\nmean of the map", xmargin=0.01, ymargin=0.15)
         axes.set_title(literal(title), loc="left", fontsize=9)
         panels = bottom.subplots(2 * bands, columns, squeeze=False)
         for panel in panels.flat:

@@ -11,7 +11,7 @@ def demo_clip() -> np.ndarray:
     """Eight seconds at 30 frames a second, as a (240, 240, 320, 3) array.
 
     A ball rolls in at 1 s and a lamp starts to blink at 2.5 s. After a cut at 4 s, one of many discs turns
-    red at 5 s, and a television shows snow from 6 s.
+    red at 5 s, and television snow fills the picture from 6 s.
     """
     rng = np.random.default_rng(0)
     grain = 40 * gaussian_filter(rng.normal(size=(_HEIGHT, _WIDTH)), 2)[..., None]
@@ -25,9 +25,9 @@ def demo_clip() -> np.ndarray:
         if 2.5 <= time < 4 and index % 2:
             frame[_disc(255, 70, 8)] = 255, 240, 120
         if time >= 5:
-            frame[_disc(110, 145, 10)] = 220, 50, 40
+            frame[_disc(186, 145, 10)] = 220, 50, 40
         if time >= 6:
-            frame[84:144, 212:292] = rng.integers(256, size=(15, 20, 1)).repeat(4, axis=0).repeat(4, axis=1)
+            frame[:] = rng.integers(256, size=(_HEIGHT, _WIDTH, 1))
     return frames
 
 
@@ -44,8 +44,7 @@ def _meadow() -> np.ndarray:
 
 def _room() -> np.ndarray:
     picture = np.full((_HEIGHT, _WIDTH, 3), [175, 165, 150])
-    for x in range(30, 190, 40):
+    for x in range(30, 310, 52):
         for y in range(45, 220, 50):
             picture[_disc(x, y, 10)] = 60, 130, 80
-    picture[78:150, 206:298], picture[84:144, 212:292] = 45, 70
     return picture

@@ -24,6 +24,7 @@ _OVERLAY_SIDE, _SHEET_SIDE = 960, 400  # pixels, at most
 _SHEET_FRAMES = 8
 _SAMPLED_FRAMES = 400
 _SETTLING = 0.5  # seconds in which everything is new
+_RISE_TIME = 0.2
 _CLOCK = Fraction(1, 90_000)
 
 
@@ -66,10 +67,11 @@ def write_overlay(video: Any, maps: xr.DataArray, path: str | PathLike[str]) -> 
 
 
 def contact_sheet(video: Any, maps: xr.DataArray, path: Destination = None) -> Figure:
-    """The time course, and the frame at its peak in each eighth of the video, with and without its map."""
+    """The time course, and where it has risen most in each eighth of the video, the frame and its map."""
     source, course = _source(video, maps), combined(time_course(maps))
+    rise = course.values - np.interp(course["time"] - _RISE_TIME, course["time"], course)
     spans = np.array_split(_settled(maps), _SHEET_FRAMES)
-    chosen = maps.isel(frame=[span[course.values[span].argmax()] for span in spans if len(span)])
+    chosen = maps.isel(frame=[span[rise[span].argmax()] for span in spans if len(span)])
     pictures = list(_pictures(source, chosen["frame"].values, _fitted(source, _SHEET_SIDE)))
     title = Path(video).name if isinstance(video, str | PathLike) else ""
     return plot_contact_sheet(pictures, combined(chosen), course, _limits(maps), title=title, path=path)
