@@ -5,13 +5,16 @@ from typing import Any
 
 # Each name is imported on first use, from its module under this package.
 _HOMES = {
+    "GazeWarning": "gaze.units",
     "IttiBaldi": "models.itti_baldi",
     "Layout": "models.base",
     "MODELS": "models.registry",
     "MapModel": "models.base",
+    "OtherObservers": "gaze.ceiling",
     "Outlier": "models.itti_baldi",
     "contact_sheet": "viewing",
     "demo_clip": "demo",
+    "detect_saccades": "gaze.saccades",
     "load_maps": "storing",
     "score_gaze": "gaze.scoring",
     "surprise_maps": "maps",

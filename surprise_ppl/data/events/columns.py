@@ -60,8 +60,8 @@ def events_of(result: xr.Dataset, dims: list[str], timing: dict[str, Any], in_na
             continue
         for name, element, which in _elements(own, array, dims):
             name = free_name(name, {*columns, *outputs}) if name in {*columns, *outputs} else name
-            about = "The trial's line in its source" if key == SOURCE_ROW else f"The data's {own!r}{which}"
-            columns[name], described[name] = element, {"Description": about}
+            meaning = "The trial's line in its source" if key == SOURCE_ROW else f"The data's {own!r}{which}"
+            columns[name], described[name] = element, {"Description": meaning}
     for name, (element, about) in outputs.items():
         columns[name], described[name] = element, about
 

@@ -66,7 +66,7 @@ def _labels(in_source: dict[str, str], in_row: dict[str, str], given: Mapping[st
     for entity, label in in_row.items():
         if given[entity] is None and in_source:
             filled_in = entity not in in_source and label == _ABSENT.get(entity)
-            # The source's spelling, such as run-01, is that of the images which the events go with.
+            # The source's spelling, such as run-01, is that of the images.
             same = entity in in_source and (
                 entity not in MAIN_ENTITIES or meaning(label) == meaning(in_source[entity])
             )
@@ -79,8 +79,8 @@ def _labels(in_source: dict[str, str], in_row: dict[str, str], given: Mapping[st
     for entity in ("subject", "task"):
         if entity not in labels:
             raise InputError(
-                f"A BIDS name needs a {entity}, and the result has none. Give {entity}= a label or a column's "
-                "name, or write one sequence to a path that ends in .tsv."
+                f"A BIDS name needs a {entity}, and the result has none. Give {entity}= a label or a "
+                "column's name, or write one sequence to a path that ends in .tsv."
             )
     return labels
 

@@ -128,8 +128,7 @@ def _check_times(rows: pd.DataFrame, trials: pd.Series, name: str) -> None:
     onset, duration = rows["onset"], rows["duration"]
     faults = {
         "has no onset. Give it one with onset=, or leave the trial out": ~np.isfinite(onset),
-        "begins before the trial ahead of it. If a new run starts there, name its column with run=": onset.diff()
-        < 0,
+        "begins before the last. If a run starts there, name its column with run=": onset.diff() < 0,
         "has a duration that is negative or infinite": (duration < 0) | np.isinf(duration),
     }
     for fault, where in faults.items():

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from surprise_ppl.data.files import find_files
+from surprise_ppl.data.selection import as_list
 from surprise_ppl.data.spelling import spell
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.vision.gaze.screen import Screen
@@ -87,12 +88,15 @@ def _entries(given: Any, label: str | None) -> Iterator[tuple[str | None, str, A
             "Clips that are not files need names. Give a dict from each clip's name to its maps."
         )
     else:
-        folder = Path(given).expanduser() if isinstance(given, str | PathLike) else None
-        for name, path in find_files(_inside(folder) if folder and folder.is_dir() else given).items():
+        paths = [file for path in as_list(given) for file in _inside(path)]
+        for name, path in find_files(paths).items():
             yield "/".join(name.split("/")[:-1]) or label, path.stem, path
 
 
-def _inside(folder: Path) -> list[Path]:
+def _inside(path: Any) -> list[Any]:
+    """A folder's videos, or else its maps. Anything else stands for itself."""
+    if not isinstance(path, str | PathLike) or not (folder := Path(path).expanduser()).is_dir():
+        return [path]
     videos = [file for file in folder.glob("[!.]*") if file.suffix.lower() in _VIDEOS]
     files = videos or list(folder.glob(f"[!.]*{_MAPS}")) or list(folder.glob(f"*/[!.]*{_MAPS}"))
     if not files:

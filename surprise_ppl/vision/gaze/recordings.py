@@ -15,6 +15,7 @@ MISSING, REPEATED, OTHER_EVENT = "missing a value", "repeated", "not a fixation"
 _VIEWING = ["observer", "viewing", "source"]
 _BRIEFEST_FIXATIONS = 0.06  # s; rows that are typically closer than this are samples
 _LONGEST_SACCADE = 0.1  # s; gaze is taken to stay where it was over a gap this short
+_LOST = (0, -1)  # trackers write these for both coordinates of a sample that they lost
 _MOST_STEPS_BACK = 0.25  # in a table that is in order of time
 
 
@@ -49,17 +50,22 @@ def recordings_of(
 
     rows = drop(~np.isfinite(rows[["time", "x", "y"]]).all(axis=1), MISSING)
     rows = drop(rows.duplicated([*_VIEWING, "time", "x", "y", "event"]), REPEATED)
-    if screen is not None:
-        rows = in_video_pixels(rows, clip, screen, written)
     interval = rows.sort_values("time").groupby(_VIEWING)["time"].diff().replace(0, np.nan).median()
     sampled = written.kind == "samples" if written.kind else bool(interval < _BRIEFEST_FIXATIONS)
-    if not sampled and (fixation := rows["event"].str.contains("(?i)^e?fix")).any():
+    if sampled:
+        rows = drop((rows["x"] == rows["y"]) & rows["x"].isin(_LOST), MISSING)
+    elif (fixation := rows["event"].str.contains("(?i)^e?fix")).any():
         rows = drop(~fixation & (rows["event"] != ""), OTHER_EVENT)
-    return [_recording(own, sampled) for _, own in rows.groupby(_VIEWING)], dropped
+    if screen is not None:
+        rows = in_video_pixels(rows, clip, screen, written)
+    viewings = rows.groupby(_VIEWING)
+    in_order = (viewings["time"].diff().dropna() < 0).mean() < _MOST_STEPS_BACK
+    for _, own in viewings:
+        _require_one_viewing(own, in_order)
+    return [_recording(own, sampled) for _, own in viewings], dropped
 
 
 def _recording(rows: pd.DataFrame, sampled: bool) -> Recording:
-    _require_one_viewing(rows)
     rows = rows.sort_values("time")
     time = rows["time"].to_numpy()
     lasts = np.zeros(len(time)) if sampled else rows["duration"].fillna(np.inf).to_numpy()
@@ -76,19 +82,14 @@ def _recording(rows: pd.DataFrame, sampled: bool) -> Recording:
     )
 
 
-def _require_one_viewing(rows: pd.DataFrame) -> None:
+def _require_one_viewing(rows: pd.DataFrame, in_order: bool) -> None:
     """Rows may come in any order, but two viewings merged into one would give saccades that nobody made."""
     time = rows["time"].to_numpy()
-    steps = np.diff(time, prepend=time[0])
     twice = rows["time"].duplicated().to_numpy()
-    restarts = steps < -np.ptp(time) / 2
+    restarts = np.diff(time, prepend=time[0]) < -np.ptp(time) / 2
     if twice.any():
         row, fault = twice.argmax(), "a second position is given for the time"
-    elif (
-        restarts.any()
-        and np.mean(steps < 0) < _MOST_STEPS_BACK
-        and time[restarts.argmax() :].max() > time[: restarts.argmax()].min()
-    ):
+    elif in_order and restarts.any() and time[restarts.argmax() :].max() > time[: restarts.argmax()].min():
         row, fault = restarts.argmax(), "the time goes back to"
     else:
         return

@@ -1,4 +1,4 @@
-"""Saccades in raw gaze samples, found by REMoDNaV (Dar, Wagner and Hanke), which allows for smooth pursuit."""
+"""Saccades in raw gaze samples, found by REMoDNaV, which allows for smooth pursuit."""
 
 import logging
 import warnings
@@ -56,7 +56,7 @@ def _detected(samples: Recording, degree: float) -> list[tuple[float, ...]]:
     window = int(_SMOOTHING * rate) | 1
     # REMoDNaV logs every blink's jump in position, and takes medians of stretches that hold no data.
     logging.getLogger("remodnav").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with warnings.catch_warnings(action="ignore"):
         classifier = require("remodnav").EyegazeClassifier(1 / degree, rate)
         prepared = classifier.preproc(
             np.rec.fromarrays(position.T, names="x,y"), savgol_length=(window + 0.5) / rate * (window > 3)

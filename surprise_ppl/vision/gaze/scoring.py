@@ -26,6 +26,7 @@ from surprise_ppl.vision.gaze.tallies import tally
 from surprise_ppl.vision.gaze.units import GazeWarning
 from surprise_ppl.vision.grid import check_blur
 
+FEWEST_TO_CHOOSE_BLUR = 3  # clips: one left out, and two for a shuffled AUC
 _LARGEST_PANEL, _MOST_RESAMPLES = 200, 20_000
 
 
@@ -60,7 +61,7 @@ def score_gaze(
         store: a folder in which to keep the maps that are made from videos.
         progress: called with the number of steps done and the number in all.
         reading: `columns`, `kind`, `time_unit`, `video_box` and `pixels_per_degree`, and `read_trials`'s
-            `where`, `sheet`, `header`, `footer` and `decimal`.
+            `where`, `recode`, `sheet`, `header`, `footer` and `decimal`.
     """
     written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
     for name, value in asdict(criteria).items():
@@ -138,7 +139,7 @@ def _with_landings(
         raise InputError(
             f"No saccade is left to score: {describe(fates)}. Check the units, `start` and `min_amplitude`."
         )
-    if blurs > 1 and len(kept) < 3:
+    if blurs > 1 and len(kept) < FEWEST_TO_CHOOSE_BLUR:
         raise InputError(f"Choosing a blur needs three clips or more, not {len(kept)}. Give one number.")
     if empty := [name for name in clips if name not in kept]:
         warnings.warn(f"No saccade is left to score on {listed(empty)}.", GazeWarning, stacklevel=3)

@@ -31,13 +31,14 @@ _NAMES = {
     "event": ("event", "label", "event_type", "type", "trial_type"),
 }
 _REQUIRED = ("time", "x", "y")
+_PASSED_ON = ("where", "recode", "sheet", "header", "footer", "decimal")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 _KINDS = ("fixations", "samples")
 
 
 @dataclass(frozen=True)
 class Format:
-    """How a study wrote its gaze down. The last four are as in `read_trials`."""
+    """How a study wrote its gaze down. From `where` on, the options are those of `read_trials`."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
     kind: str | None = None
@@ -45,6 +46,7 @@ class Format:
     video_box: Sequence[float] | Mapping[str, Sequence[float]] | None = None
     pixels_per_degree: float | Mapping[str, float] | None = None
     where: Mapping[str, Any] | None = None
+    recode: Mapping[str, Mapping[Any, Any]] | None = None
     sheet: str | None = None
     header: int | None = None
     footer: int | None = None
@@ -80,7 +82,7 @@ class Format:
         pixels = self.for_clip("pixels_per_degree", clip)
         if pixels is not None and not (isinstance(pixels, int | float | np.number) and 0 < pixels < np.inf):
             raise InputError(f"`pixels_per_degree` must be a positive number, not {pixels!r}.")
-        return pixels
+        return None if pixels is None else float(pixels)
 
 
 def read_gaze(gaze: GazeTables, written: Format, only_clip: str | None = None) -> pd.DataFrame:
@@ -120,8 +122,7 @@ def rows_by_clip(rows: pd.DataFrame, clips: Collection[str]) -> dict[str, pd.Dat
 
 
 def _read_one(source: Path | pd.DataFrame, written: Format, observer: str) -> pd.DataFrame:
-    layout = {name: getattr(written, name) for name in ("where", "sheet", "header", "footer", "decimal")}
-    trials = read_trials(source, groups=[], **layout)
+    trials = read_trials(source, groups=[], **{name: getattr(written, name) for name in _PASSED_ON})
     place = trials.attrs["source"]
     found = _find_columns(trials, written.columns, place)
     table = pd.DataFrame({"source": place, "line": trials[SOURCE_ROW].values})

@@ -28,9 +28,8 @@ def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Form
     x, y = rows["x"].to_numpy(), rows["y"].to_numpy()
     (left, right), (top, bottom) = np.quantile([x, y], [0.01, 0.99], axis=1).T
     place += f" spans x = {left:.4g} to {right:.4g} and y = {top:.4g} to {bottom:.4g}"
-    if (box := written.for_clip("video_box", clip)) is None:
-        _check_reach(max(right, bottom), max(right / screen.width, bottom / screen.height), len(x), place)
-    else:
+    furthest, reach = max(right, bottom), max(right / screen.width, bottom / screen.height)
+    if (box := written.for_clip("video_box", clip)) is not None:
         left, top, width, height = _box(box)
         x, y = (x - left) * screen.width / width, (y - top) * screen.height / height
     if (share := 1 - screen.contains(x, y).mean()) > _MOST_OFF_THE_FRAME:
@@ -38,6 +37,8 @@ def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Form
         raise InputError(
             f"{place}, so {share:.0%} of it is outside the frame, whose origin is its top left. {fix}"
         )
+    if box is None:
+        _check_reach(furthest, reach, len(x), place)
     return rows.assign(x=x, y=y)
 
 
@@ -57,7 +58,7 @@ def _check_reach(furthest: float, reach: float, count: int, place: str) -> None:
     if count >= _FEWEST_TO_JUDGE and reach < _QUADRANT:
         doubt = (
             f"{place}, only the top left of the frame. It may be in degrees, in percent, or in pixels of "
-            f"another size. Whether or not it is, giving {_BOX}, settles it."
+            f"another size. Give {_BOX}, even if those are its pixels."
         )
         if reach < _CORNER:
             raise InputError(doubt)

@@ -1,0 +1,149 @@
+"""Maps of video scored against gaze: the ranking of the models, its tables and its figures."""
+
+import re
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from surprise_ppl.data.spelling import guard_formula
+from surprise_ppl.errors import InputError
+from surprise_ppl.experiments import terminal
+from surprise_ppl.experiments.groups import keys_in
+from surprise_ppl.experiments.jobs import Outcome, Workplace
+from surprise_ppl.plot.gaze import plot_gaze, plot_gaze_agreement, plot_gaze_clips, ranked
+from surprise_ppl.vision.gaze.clips import find_clips
+from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS
+from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, score_gaze
+
+_BLURS = [0, 0.5, 1, 2, 3, 4]
+_FOR_VIDEOS = ["itti_baldi", "frame_difference", "central_blob"]
+
+
+def run(
+    workplace: Workplace,
+    clips: Any,
+    gaze: Any,
+    model: Any,
+    blur: Any,
+    min_amplitude: float,
+    start: float,
+    lead: float,
+    panel: int,
+    resamples: int,
+    store: str | None,
+    columns: Any,
+    kind: str | None,
+    time_unit: str | None,
+    video_box: Any,
+    pixels_per_degree: Any,
+    where: Any,
+    recode: Any,
+    sheet: str | None,
+    header: int | None,
+    footer: int | None,
+    decimal: str | None,
+) -> Outcome:
+    try:
+        found = find_clips(clips)
+        if model is None and not any(clip.maps for clip in found.values()):
+            model = _FOR_VIDEOS
+        if blur is None:
+            blur = _BLURS if len(found) >= FEWEST_TO_CHOOSE_BLUR else 0
+        with terminal.working("Scoring") as progress:
+            scores = score_gaze(
+                clips,
+                gaze,
+                model,
+                blur=blur,
+                min_amplitude=min_amplitude,
+                start=start,
+                lead=lead,
+                panel=panel,
+                resamples=resamples,
+                seed=workplace.settings["seed"],
+                store=store,
+                progress=progress,
+                columns=columns,
+                kind=kind,
+                time_unit=time_unit,
+                video_box=video_box,
+                pixels_per_degree=pixels_per_degree,
+                where=where,
+                recode=recode,
+                sheet=sheet,
+                header=header,
+                footer=footer,
+                decimal=decimal,
+            )
+    except InputError as error:
+        raise InputError(_as_settings(str(error))) from error
+    return _outcome(scores.sel(model=ranked(scores), versus=ranked(scores)))
+
+
+def _as_settings(message: str) -> str:
+    """Advice in the command's spelling: `columns={'x': ...}` becomes `job.columns.x=...`."""
+    keys = "|".join(keys_in("job/gaze"))
+    message = re.sub(rf"`({keys})`|(?<![\w.])({keys})(?==)", lambda key: f"job.{key[1] or key[2]}", message)
+    message = (
+        re.sub(r"(?:job\.columns=)?\{'(\w+)': ([^{}]+)\}", r"job.columns.\1=\2", message)
+        if "columns={" in message
+        else message
+    )
+    return re.sub(r"=\(([^()]*)\)", lambda box: f"=[{box[1].replace(' ', '')}]", message)
+
+
+def _outcome(scores: xr.Dataset) -> Outcome:
+    summary = scores[[name for name, own in scores.items() if own.dims == ("model",)]].to_dataframe()
+    summary["blur"] = scores["blur"].median("clip").values
+    headline = pd.DataFrame(
+        {
+            "model": summary.index,
+            "shuffled AUC": summary["shuffled_auc"].round(3).values,
+            "95% interval": [
+                "" if pd.isna(low) else f"{low:.3f}–{high:.3f}"
+                for low, high in zip(summary["shuffled_auc_low"], summary["shuffled_auc_high"], strict=True)
+            ],
+            **{name.upper(): summary[name].round(3).values for name in ("nss", "kl", "auc")},
+            **{name: summary[name].round(2).values for name in ("above_average", "blur")},
+        }
+    )
+    differences = scores["difference"].sel(agreement=1, drop=True)
+    tables = {
+        "agreement.tsv": _table(scores["by_agreement"], "statistic"),
+        "differences.tsv": _table(differences, "statistic").query("model != versus"),
+        "clips.tsv": _table(scores["by_clip"], "score"),
+        "rows.tsv": _table(scores["rows"], "fate"),
+    }
+    figures = {"ranking.png": plot_gaze, "agreement.png": plot_gaze_agreement, "clips.png": plot_gaze_clips}
+    return Outcome(
+        scores,
+        _guarded(summary.reset_index()),
+        headline,
+        [f"Gaze on {scores.sizes['clip']} clips: {describe(scores['rows'])}.", *_verdict(scores)],
+        {name: partial(_draw, plot, scores) for name, plot in figures.items()},
+        tables,
+    )
+
+
+def _draw(plot: Any, scores: xr.Dataset, path: Any) -> None:
+    plot(scores, path=path)
+
+
+def _verdict(scores: xr.Dataset) -> list[str]:
+    rivals = [name for name in scores["model"].values.tolist() if name != OTHER_OBSERVERS]
+    if len(rivals) < 2 or scores["shuffled_auc_low"].isnull().any():
+        return []
+    pair = {"model": rivals[0], "versus": rivals[1]}
+    lead, low, high = scores["difference"].sel(score="shuffled_auc", agreement=1, **pair).values
+    doubt = "" if low > 0 else ", which other clips could reverse"
+    return [f"{rivals[0]} leads {rivals[1]} by {lead:.3f} in shuffled AUC ({low:.3f} to {high:.3f}){doubt}."]
+
+
+def _table(values: xr.DataArray, across: str) -> pd.DataFrame:
+    return _guarded(values.to_dataset(across).to_dataframe().reset_index())
+
+
+def _guarded(table: pd.DataFrame) -> pd.DataFrame:
+    return table.map(lambda cell: guard_formula(cell) if isinstance(cell, str) else cell)
