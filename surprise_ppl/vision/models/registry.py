@@ -18,6 +18,10 @@ MODELS = {
     "motion": "models.channels:Motion",
     "saliency": "models.saliency:Saliency",
     "outlier": "models.itti_baldi:Outlier",
+    "scene": "scene.model:Scene",
+    "scene_filters": "scene.model:SceneFilters",
+    "scene_shannon": "scene.model:SceneShannon",
+    "scene_no_surprise": "scene.model:SceneNoSurprise",
     "frame_difference": "models.baselines:FrameDifference",
     "central_blob": "models.baselines:CentralBlob",
 }

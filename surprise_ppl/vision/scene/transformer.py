@@ -1,0 +1,104 @@
+"""DINOv2 (Oquab et al. 2023), a vision transformer that describes each patch of a picture by a vector.
+
+Weights keep the names that they have in the publisher's files. Registers (Darcet et al. 2024) are optional.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+type Weights = Mapping[str, Array]
+
+PATCH = 14  # pixels on a side
+_HEAD_WIDTH = 64
+_PIXEL_MEAN, _PIXEL_SD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Transformer:
+    """The network, for pictures of a given number of patches."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray], columns: int, rows: int) -> None:
+        depth = sum(name.endswith("norm1.weight") for name in weights)
+        self._embedding = _fitted(_under("embeddings.", weights), columns, rows)
+        self._blocks = [_under(f"encoder.layer.{index}.", weights) for index in range(depth)]
+        self._last = _under("layernorm.", weights)
+        self._shape = rows, columns
+
+    def __call__(self, picture: np.ndarray) -> np.ndarray:
+        """(rows, columns, width) vectors, from a (14·rows, 14·columns, 3) picture with values to 255."""
+        tokens = _embedded(self._embedding, picture)
+        for block in self._blocks:  # a scan would copy each block's weights
+            tokens = _block(block, tokens)
+        patches = np.asarray(_output(self._last, tokens))[-self._shape[0] * self._shape[1] :]
+        return patches.reshape(*self._shape, -1)
+
+
+def _under(prefix: str, weights: Mapping[str, np.ndarray]) -> dict[str, Array]:
+    """Matrices become (inputs, outputs), and vectors become rows."""
+    return {
+        name.removeprefix(prefix): jax.device_put(
+            np.atleast_2d(value.T if value.ndim == 2 else value).astype(np.float32, order="C")
+        )
+        for name, value in weights.items()
+        if name.startswith(prefix)
+    }
+
+
+@jax.jit(static_argnums=(1, 2))
+def _fitted(weights: Weights, columns: int, rows: int) -> Weights:
+    """The embedding, with the square of learnt positions stretched over this grid."""
+    positions = weights["position_embeddings"][0]
+    side, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
+    stretched = jax.image.resize(positions[1:].reshape(side, side, width), (rows, columns, width), "cubic")
+    registers = [weights["register_tokens"][0]] if "register_tokens" in weights else []
+    return {
+        "leading": jnp.concatenate([weights["cls_token"][0] + positions[:1], *registers]),
+        "patch.weight": weights["patch_embeddings.projection.weight"]
+        .transpose(2, 3, 1, 0)
+        .reshape(-1, width),
+        "patch.bias": weights["patch_embeddings.projection.bias"] + stretched.reshape(-1, width),
+    }
+
+
+@jax.jit
+def _embedded(weights: Weights, picture: Array) -> Array:
+    mean, sd = (np.float32([[values]]) for values in (_PIXEL_MEAN, _PIXEL_SD))
+    pixels = (picture.astype(jnp.float32) / 255 - mean) / sd
+    patches = pixels.reshape(len(picture) // PATCH, PATCH, -1, PATCH, 3).swapaxes(1, 2)
+    tokens = _linear(weights, "patch", patches.reshape(-1, PATCH * PATCH * 3))
+    return jnp.concatenate([weights["leading"], tokens])
+
+
+def _linear(weights: Weights, name: str, tokens: Array) -> Array:
+    return tokens @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def _normalised(tokens: Array, gain: Array, bias: Array) -> Array:
+    return jax.nn.standardize(tokens, epsilon=1e-6, algorithm="stable") * gain + bias
+
+
+def _attended(weights: Weights, tokens: Array) -> Array:
+    query, key, value = (
+        _linear(weights, f"attention.attention.{part}", tokens).reshape(len(tokens), -1, _HEAD_WIDTH)
+        for part in ("query", "key", "value")
+    )
+    attention = jax.nn.softmax((query * _HEAD_WIDTH**-0.5).swapaxes(0, 1) @ key.transpose(1, 2, 0))
+    heads = (attention @ value.swapaxes(0, 1)).swapaxes(0, 1)
+    return _linear(weights, "attention.output.dense", heads.reshape(tokens.shape))
+
+
+@jax.jit
+def _block(weights: Weights, tokens: Array) -> Array:
+    attended = _attended(weights, _normalised(tokens, weights["norm1.weight"], weights["norm1.bias"]))
+    tokens += weights["layer_scale1.lambda1"] * attended
+    hidden = _linear(weights, "mlp.fc1", _normalised(tokens, weights["norm2.weight"], weights["norm2.bias"]))
+    hidden *= 0.5 + 0.5 * jax.lax.erf(hidden * 0.5**0.5)  # GELU
+    return tokens + weights["layer_scale2.lambda1"] * _linear(weights, "mlp.fc2", hidden)
+
+
+@jax.jit
+def _output(weights: Weights, tokens: Array) -> Array:
+    return _normalised(tokens, weights["weight"], weights["bias"])
