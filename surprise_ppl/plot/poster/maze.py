@@ -1,6 +1,7 @@
 """The maze's learners. Environments 0 and 1 are the poster's A and B."""
 
 from itertools import cycle
+from typing import Any
 
 import xarray as xr
 from matplotlib.axes import Axes
@@ -117,6 +118,11 @@ def _noisy(axes: Axes, values: xr.DataArray) -> None:
 
 
 def _shade(axes: Axes, course: xr.Dataset) -> None:
-    style = {"color": GREY, "alpha": 0.18, "linewidth": 0, "transform": axes.get_xaxis_transform()}
+    style: dict[str, Any] = {
+        "color": GREY,
+        "alpha": 0.18,
+        "linewidth": 0,
+        "transform": axes.get_xaxis_transform(),
+    }
     axes.fill_between(course.trial, 0, 1, where=course.environment == 1, label="in B", **style)
     axes.margins(x=0)
