@@ -15,6 +15,7 @@ MISSING, REPEATED, OTHER_EVENT = "missing a value", "repeated", "not a fixation"
 _VIEWING = ["observer", "viewing", "source"]
 _BRIEFEST_FIXATIONS = 0.06  # s; rows that are typically closer than this are samples
 _LONGEST_SACCADE = 0.1  # s; gaze is taken to stay where it was over a gap this short
+_FIXATION = r"(?i)\be?fix(?:a|ations?)?\b"
 _LOST = (0, -1)  # trackers write these for both coordinates of a sample that they lost
 _MOST_STEPS_BACK = 0.25  # in a table that is in order of time
 
@@ -54,7 +55,7 @@ def recordings_of(
     sampled = written.kind == "samples" if written.kind else bool(interval < _BRIEFEST_FIXATIONS)
     if sampled:
         rows = drop((rows["x"] == rows["y"]) & rows["x"].isin(_LOST), MISSING)
-    elif (fixation := rows["event"].str.contains("(?i)^e?fix")).any():
+    elif (fixation := rows["event"].str.normalize("NFKC").str.contains(_FIXATION)).any():
         rows = drop(~fixation & (rows["event"] != ""), OTHER_EVENT)
     if screen is not None:
         rows = in_video_pixels(rows, clip, screen, written)
