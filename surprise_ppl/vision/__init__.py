@@ -12,6 +12,7 @@ _HOMES = {
     "MapModel": "models.base",
     "OtherObservers": "gaze.ceiling",
     "Outlier": "models.itti_baldi",
+    "Scene": "scene",
     "contact_sheet": "viewing",
     "demo_clip": "demo",
     "detect_saccades": "gaze.saccades",
