@@ -36,6 +36,8 @@ hydra:
             your own NumPyro function
         surprise-ppl job=video job.path=film.mp4
             surprise maps of a video, their time course and an overlay; without a path, a demonstration
+        surprise-ppl job=gaze job.clips=videos 'job.gaze=gaze/*.csv' 'job.model=[itti_baldi,scene]'
+            maps scored against where people looked
         surprise-ppl runs/mine/config.yaml
             an earlier run again
 

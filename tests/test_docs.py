@@ -11,6 +11,8 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```python(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 QUICK = ["README.md", "docs/engines.md"]
 SLOW = [
+    "docs/gaze.md",
+    "docs/regressors.md",
     "docs/tasks.md",
     "docs/observing.md",
     "docs/custom-observer.md",
