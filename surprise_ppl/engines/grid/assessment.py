@@ -60,6 +60,8 @@ def assess(
     if dimensions == 1:  # a second peak can only grow where the likelihood's own peak lies
         used.append(PRIOR_POSTERIOR)
     beyond = {density: integrands.add(encounter.density(density).mass) for density in dict.fromkeys(used)}
+    for density in encounter.unmixed if demands.mixes else ():
+        integrands.add(density.mass)
     improper = beyond.get(SCALED_LIKELIHOOD, jnp.zeros(1, bool))
     out_of_reach = beyond[BELIEF] | beyond[POSTERIOR]
 

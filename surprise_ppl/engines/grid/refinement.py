@@ -1,7 +1,7 @@
 """Following the belief with the mesh: split the boxes that err, and start afresh when the pool is full."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from surprise_ppl.engines.model.trial import Fault, Trial
 from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, NodeEncounter
-from surprise_ppl.engines.nodes.history import History
 from surprise_ppl.engines.nodes.space import floored, log_zero
 
 _GRADING = 4.5  # how many times wider a box may be than a neighbour that matters
@@ -60,7 +59,7 @@ class GridBeliefs(NodeBeliefs):
             frame = Frame.around(space, space.draw_prior(self.settings.frozen(), jax.random.key(0), 255))
         mesh = Mesh.roots(space, frame, self.boxes)
         nodes = self._nodes(mesh, jnp.arange(self.boxes))
-        history = History.empty(self.settings, self.demands, 1, self.demands.capacity if space.extents else 1)
+        history = self.empty_history(1, self.demands.capacity if space.extents else 1)
         return NodeBelief(nodes, nodes.log_prior, history, mesh._replace(stale=jnp.zeros_like(mesh.used)))
 
     def _nodes(self, mesh: Mesh, boxes: Array) -> Nodes:
@@ -116,8 +115,8 @@ class GridBeliefs(NodeBeliefs):
         end = lax.while_loop(lambda search: ~search.finished, improve, start)
         found = end.assessment
         # The last trial left the belief with a total of 1. A mesh that finds another has lost a peak.
-        normalised = (belief.history.length > 0) & (belief.history.pending == 1)
-        lost = normalised & (jnp.abs(weighted(end.nodes, end.log_density).log_normaliser) > 1e3 * tolerance)
+        whole = weighted(end.nodes, end.log_density).log_normaliser
+        lost = belief.history.is_normalised & (jnp.abs(whole) > 1e3 * tolerance)
         findings = [
             (_UNRESOLVED, (~end.resolved | lost) & ~(found.improper & self.demands.must_scale)),
             (_OUT_OF_REACH, found.out_of_reach),
@@ -156,7 +155,7 @@ class GridBeliefs(NodeBeliefs):
         return mesh
 
     def _evaluated(
-        self, nodes: Nodes, log_density: Array, mesh: Mesh, history: History
+        self, nodes: Nodes, log_density: Array, mesh: Mesh, history: Any
     ) -> tuple[Nodes, Array, Mesh]:
         """Only new boxes replay the history. The others have accumulated it."""
         at_once = max(2, _NODES_AT_ONCE // len(log_density))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.nodes.history import History
+from surprise_ppl.engines.nodes.regimes import Regimes, Shares
+from surprise_ppl.engines.nodes.space import floored
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.numerics.lanes import total
 
@@ -26,8 +27,20 @@ class Nodes(NamedTuple):
 class NodeBelief(NamedTuple):
     nodes: Nodes
     log_density: Array  # not normalised
-    history: History
+    history: Any  # a History, or Regimes
     layout: Any  # how the engine placed the nodes
+
+    def shares(self) -> Shares:
+        """Under Regimes, `log_density` leaves the pending hazards out. These multiply it and the prior."""
+        parts = self.log_density, self.nodes.log_prior
+        wholes = (jnp.exp(weighted(self.nodes, part).log_normaliser) for part in parts)
+        return Shares(*(share / whole for share, whole in zip(self.history.pending, wholes, strict=True)))
+
+    def log_present(self) -> Array:
+        """The log density with any pending hazards applied."""
+        if isinstance(self.history, Regimes):
+            return floored(self.shares().log_mixture(self.log_density, self.nodes.log_prior))
+        return self.log_density
 
 
 class Weighted(NamedTuple):

@@ -21,7 +21,9 @@ from surprise_ppl.engines.nodes.belief import (
 )
 from surprise_ppl.engines.nodes.climbing import Targets, climb
 from surprise_ppl.engines.nodes.encounter import NodeEncounter
-from surprise_ppl.engines.nodes.history import History, Replay
+from surprise_ppl.engines.nodes.history import History, TemperedReplay
+from surprise_ppl.engines.nodes.regimes import RegimeReplay, Regimes
+from surprise_ppl.engines.nodes.replay import Replay
 from surprise_ppl.engines.nodes.space import Space, density_of, floored
 
 
@@ -59,8 +61,19 @@ class NodeBeliefs:
         """Nodes for this trial. Nothing that it is given has a gradient."""
         raise NotImplementedError
 
-    def replay(self, history: History) -> Replay:
-        return Replay(self.space, self.settings, history, self.negligible_weight)
+    def empty_history(self, islands: int, capacity: int) -> History | Regimes:
+        return (Regimes if self.demands.mixes else History).empty(
+            self.settings, self.demands, islands, capacity
+        )
+
+    def replay(self, history: History | Regimes) -> Replay:
+        """Of a belief's `log_density`."""
+        kind = RegimeReplay if self.demands.mixes else TemperedReplay
+        return kind(self.space, self.settings, history, self.negligible_weight)
+
+    def _present_replay(self, belief: NodeBelief) -> Replay:
+        replay = self.replay(belief.history)
+        return replace(replay, shares=belief.shares()) if isinstance(replay, RegimeReplay) else replay
 
     def encounter(self, belief: NodeBelief, trial: Trial, improper: Any = False) -> NodeEncounter:
         """The encounter on the belief's present nodes."""
@@ -70,6 +83,9 @@ class NodeBeliefs:
     def forget(self, belief: NodeBelief, retention: Array) -> NodeBelief:
         log_density = floored(retention * belief.log_density + (1 - retention) * belief.nodes.log_prior)
         return belief._replace(log_density=log_density, history=belief.history.faded(retention))
+
+    def mix(self, belief: NodeBelief, hazard: Array) -> NodeBelief:
+        return belief._replace(history=belief.history.mixed(hazard))
 
     def meet(self, belief: NodeBelief, trial: Trial, rule: Learner) -> NodeEncounter:
         improper, findings = jnp.zeros(1, bool), list[Finding]()
@@ -110,7 +126,7 @@ class NodeBeliefs:
         ), log_likelihood
 
     def entropy(self, belief: NodeBelief) -> Array:
-        density = weighted(belief.nodes, belief.log_density)
+        density = weighted(belief.nodes, belief.log_present())
         return -integral(times(density.mass, density.log_density))
 
     def summary(self, belief: NodeBelief, site: str, statistic: Statistic) -> Array:
@@ -118,7 +134,7 @@ class NodeBeliefs:
         if statistic == "mode":
             return self._mode(belief, latent)
         density, nodes = density_of(latent), belief.nodes
-        mass = weighted(nodes, belief.log_density).mass
+        mass = weighted(nodes, belief.log_present()).mass
         values = self.space.value(self.settings, latent.value, nodes.position)
         if statistic == "probabilities":
             choices = self.settings.model.value(density["values"])[:, None, None]
@@ -137,16 +153,16 @@ class NodeBeliefs:
         if not self.space.extents:
             index = jnp.argmax(self.summary(belief, site.name, "probabilities"), axis=-2)
             return self.settings.model.value(density_of(site)["values"])[index, 0].astype(float)
-        reached = jnp.where(floored(nodes.log_volume) > -1e30, belief.log_density, -jnp.inf)
+        reached = jnp.where(floored(nodes.log_volume) > -1e30, belief.log_present(), -jnp.inf)
         start = _at_peak(nodes.position, reached)[:, :1, None]
         frozen, one = self._frozen(), jnp.ones((1, 1))
-        replay = frozen.replay(jax.lax.stop_gradient(belief.history))
+        replay = frozen._present_replay(jax.lax.stop_gradient(belief))
         peak = climb(
             Targets(replay, frozen.settings, one, 0 * one, 0 * one, jacobian=0.0), start, enough=1e-12
         )
         position = peak.position
         if self.demands.gradients:  # by the implicit function theorem, through one more Newton step
-            replay = self.replay(belief.history)
+            replay = self._present_replay(belief)
             slope = jax.grad(lambda at: replay.differentiable_log_belief(at).mean())(position)
             step = jax.scipy.linalg.cho_solve((peak.factor[0, 0], True), slope[:, 0])
             position = _with_gradient_of(position, step[:, None])

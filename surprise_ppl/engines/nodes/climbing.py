@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.engines.nodes.history import Replay, with_slope
+from surprise_ppl.engines.nodes.replay import Replay, with_slope
 from surprise_ppl.engines.nodes.space import floored
 
 _STEP_LENGTHS = (2.0, 1.0, 0.5, 0.2, 0.03, 1e-3, 1e-6, 1e-12)

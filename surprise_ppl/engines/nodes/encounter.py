@@ -69,7 +69,8 @@ class NodeEncounter:
         self._log_likelihood = floored(log_likelihood)
         self._known: dict[Blend, Weighted] = {}
         scaled = self._log_likelihood + (self.nodes.log_prior if demands.reference == "prior" else 0)
-        self._scaled = jnp.where(trial.observed & ~improper, scaled, belief.log_density)
+        self._log_belief = belief.log_present()
+        self._scaled = jnp.where(trial.observed & ~improper, scaled, self._log_belief)
         self.density(BELIEF)  # now, since the first request could come from inside a rule's loop
 
     def density(self, blend: Blend) -> Weighted:
@@ -77,7 +78,7 @@ class NodeEncounter:
         if fixed and blend in self._known:
             return self._known[blend]
         log_density = linear_combination(
-            (blend.belief, self.before.log_density),
+            (blend.belief, self._log_belief),
             (blend.prior, self.nodes.log_prior),
             (blend.reference, self._scaled),
             (blend.surplus, self._log_likelihood),
@@ -87,6 +88,13 @@ class NodeEncounter:
             self._known[blend] = result
         return result
 
+    @cached_property
+    def unmixed(self) -> list[Weighted]:
+        """The belief's `log_density` and its posterior, whatever share the pending hazards leave them."""
+        if not self._demands.mixes:
+            return [self.density(BELIEF), self.density(POSTERIOR)]
+        return [weighted(self.nodes, self.before.log_density + added) for added in (0, self._log_likelihood)]
+
     def log_evidence(self) -> Array:
         return self.density(POSTERIOR).log_normaliser - self.density(BELIEF).log_normaliser
 
@@ -94,7 +102,20 @@ class NodeEncounter:
         return self.density(PRIOR_POSTERIOR).log_normaliser - self.density(PRIOR).log_normaliser
 
     def log_settled_evidence(self) -> Array:
-        return self.log_evidence()
+        if not self._demands.mixes:
+            return self.log_evidence()
+        belief, posterior = self.unmixed
+        stayed = posterior.log_normaliser - belief.log_normaliser
+        return self.before.history.settled.log_mixture(stayed, self.log_prior_evidence())
+
+    def log_predictive(self, blend: Blend, trials: Trial) -> Array:
+        return weighted(self.nodes, self.joint(blend, trials)).log_normaliser
+
+    def joint(self, blend: Blend, trials: Trial) -> Array:
+        """The blend's log density plus each of the trials' log likelihood."""
+        return self.density(blend).log_density + floored(
+            self.space.log_likelihood(trials, self.nodes.position)
+        )
 
     def shift(self, blend: Blend) -> Array:
         return self.divergence(blend, BELIEF)
@@ -118,7 +139,7 @@ class NodeEncounter:
 
     def curvature(self, point: Blend) -> Array:
         mass = self.density(point).mass
-        direction = self._scaled - self.before.log_density
+        direction = self._scaled - self._log_belief
         deviation = direction - integral(times(mass, direction))
         return integral(times(mass, deviation) * deviation)
 
@@ -159,20 +180,25 @@ class NodeEncounter:
         circle = self._circle()
         return wrapped(first - second, circle[0], -circle[0] / 2) if circle else first - second
 
-    def sample_sizes(self, blends: Sequence[Blend]) -> Array:
-        """Over all islands together."""
-        return jnp.stack([(1 / integral(self.density(blend).mass ** 2)).sum() for blend in blends])
-
     def effective_sample_size(self, blend: Blend) -> Array:
-        return self.sample_sizes([*densities_used(self._demands), blend]).min()[None]
+        """Over all islands together."""
+        used = [
+            *map(self.density, [*densities_used(self._demands), blend]),
+            *self.unmixed * self._demands.mixes,
+        ]
+        return jnp.stack([(1 / integral(density.mass**2)).sum() for density in used]).min()[None]
 
     def adopt(self, blend: Blend) -> NodeBelief:
-        density, before = self.density(blend), self.before
+        density, before, trial = self.density(blend), self.before, self._trial
         level = jax.lax.stop_gradient(density.log_normaliser)
-        return before._replace(
-            log_density=jnp.where(self._trial.observed, floored(density.log_density), before.log_density),
-            history=before.history.extended(self._trial, blend, level, self._demands.reference == "prior"),
-        )
+        if self._demands.mixes:
+            reached = ~is_ruled_out(self.nodes.log_prior + self.nodes.log_volume)
+            ratio = jnp.where(reached, jax.lax.stop_gradient(density.log_density - self.nodes.log_prior), 0)
+            history = before.history.extended(trial, before.shares(), level, ratio.max(axis=(0, 1)))
+        else:
+            history = before.history.extended(trial, blend, level, self._demands.reference == "prior")
+        log_density = jnp.where(trial.observed, floored(density.log_density), before.log_density)
+        return before._replace(log_density=log_density, history=history)
 
     def findings(self, blend: Blend) -> list[Finding]:
         invalid = integral(jnp.where(self._invalid, self.density(BELIEF).mass, 0)) > 1e-6

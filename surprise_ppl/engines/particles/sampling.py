@@ -1,19 +1,18 @@
 """Drawing each trial's nodes: from the targets' peaks, and by tempering if that serves them badly."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from surprise_ppl.engines.interface import BELIEF, SCALED_LIKELIHOOD, Blend, Learner
+from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner
 from surprise_ppl.engines.model.trial import Fault, Trial
 from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
-from surprise_ppl.engines.nodes.history import History
 from surprise_ppl.engines.nodes.space import floored, is_ruled_out
 from surprise_ppl.engines.particles.laplace import Fit, fit_peaks
 from surprise_ppl.engines.particles.proposal import Components, draw, log_proposal
@@ -98,7 +97,7 @@ class ParticleBeliefs(NodeBeliefs):
         return NodeBelief(
             nodes,
             log_prior,
-            History.empty(self.settings, self.demands, self.islands, self.demands.capacity),
+            self.empty_history(self.islands, self.demands.capacity),
             layout,
         )
 
@@ -107,7 +106,7 @@ class ParticleBeliefs(NodeBeliefs):
             self.space.draw_prior(self.settings.frozen(), key, count), posinf=30, neginf=-30
         )
 
-    def _targets(self, history: History, trial: Trial, blends: list[Blend]) -> Targets:
+    def _targets(self, history: Any, trial: Trial, blends: list[Blend]) -> Targets:
         belief, prior, likelihood, reference = jnp.asarray(blends, float).T[..., None]
         if self.demands.reference == "prior":
             prior += reference
@@ -144,7 +143,7 @@ class ParticleBeliefs(NodeBeliefs):
                 NodeBelief(nodes, log_density, history, layout), trial, improper | divergent
             )
             blend, _ = rule.learn(encounter)
-            lost = self._has_lost_mass(encounter.density(BELIEF).log_normaliser - known_mass)
+            lost = self._has_lost_mass(encounter.unmixed[0].log_normaliser - known_mass)
             share = jnp.where(lost, 0, encounter.effective_sample_size(blend)[0] / each)
             anchors = fit.components.centre[:, :2].reshape(-1, len(nodes.position)).T
             powers = jnp.stack([jnp.mean(jnp.asarray(power, float)) for power in blend])
@@ -209,12 +208,13 @@ class ParticleBeliefs(NodeBeliefs):
         log_prior = floored(self.space.log_prior(self.settings, position))
         return Nodes(position, log_volume, log_prior, jnp.zeros_like(log_volume))
 
-    def _tails(self, components: Components, history: History, trial: Trial) -> tuple[Array, Array]:
+    def _tails(self, components: Components, history: Any, trial: Trial) -> tuple[Array, Array]:
         """Whether the scaled likelihood, and whether a divergence that involves it, runs off to infinity."""
         if not self.demands.scaled_likelihood:
             return jnp.asarray(False), jnp.asarray(False)
-        pair = jnp.array([self._fixed.index(BELIEF), self._fixed.index(SCALED_LIKELIHOOD)])
+        widest = PRIOR if self.demands.mixes else BELIEF
+        pair = jnp.array([self._fixed.index(widest), self._fixed.index(SCALED_LIKELIHOOD)])
         main = jax.tree.map(lambda part: part[pair, :1], components)
-        others = self._targets(history, trial, [SCALED_LIKELIHOOD, BELIEF])
+        others = self._targets(history, trial, [SCALED_LIKELIHOOD, widest])
         improper, divergent = examine_tails(main, others, self.demands)
         return improper & trial.observed[0], divergent & trial.observed[0]
