@@ -12,7 +12,7 @@ import numpy as np
 from surprise_ppl.errors import InputError
 from surprise_ppl.vision.extra import require
 from surprise_ppl.vision.models.base import Layout
-from surprise_ppl.vision.scene.pictures import shrunk, with_inner_edges
+from surprise_ppl.vision.scene.pictures import shrunk
 from surprise_ppl.vision.scene.settings import check_ranges
 from surprise_ppl.vision.scene.transformer import PATCH, Transformer
 from surprise_ppl.vision.scene.weights import load_weights
@@ -74,6 +74,7 @@ class Filters(Features):
     """Each patch's mean colour, and its oriented and chromatic contrast at three scales. No weights."""
 
     patches: int = 450
+    margin = 1
 
     def __post_init__(self) -> None:
         check_ranges(self, patches=_PATCHES)
@@ -136,11 +137,9 @@ def _without_blanks(vectors: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     return average + trust * (vectors - average)
 
 
-def _edge_energies(lab: np.ndarray) -> list[np.ndarray]:
+def _edge_energies(lab: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of lightness at four angles, and of the two colour axes."""
     across, down = (require("cv2").Sobel(lab, -1, dx, 1 - dx, scale=1 / 8) for dx in (1, 0))
     x, y = across[..., 0], down[..., 0]
     oriented = np.stack([x, y, (x + y) / 2**0.5, (x - y) / 2**0.5], axis=-1)
-    energies = np.abs(oriented), np.hypot(across[..., 1:], down[..., 1:])
-    # The outermost pixels have no gradient across the edge, so they take their neighbours'.
-    return [with_inner_edges(energy, 1) for energy in energies]
+    return np.abs(oriented), np.hypot(across[..., 1:], down[..., 1:])

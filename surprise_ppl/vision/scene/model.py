@@ -3,7 +3,8 @@
 # ruff: noqa: RUF009 - the defaults are frozen
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os import PathLike
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Scene(MapModel):
         change_weight: of that channel, where appearance has 1.
         looks_per_second: how often the features are computed.
         field: the σ of the Gaussian over which a cell samples the picture, as a share of √(its area).
+        weights: a folder, or a name on the model hub, in place of the network's own `weights`.
     """
 
     features: Features = Dinov2()
@@ -40,6 +42,7 @@ class Scene(MapModel):
     change_weight: float = 1.0
     looks_per_second: float = 5.0
     field: float = 0.03
+    weights: str | PathLike[str] | None = None
 
     name = "scene"
     units = "nats"
@@ -53,6 +56,12 @@ class Scene(MapModel):
                 raise InputError(
                     f"{name} must be an object such as {type(example).__name__}(), not {given!r}."
                 )
+        if self.weights is not None:
+            if not isinstance(self.features, Dinov2):
+                raise InputError(
+                    f"weights are for Dinov2, and these features are {type(self.features).__name__}."
+                )
+            object.__setattr__(self, "features", replace(self.features, weights=self.weights))
 
     def frame_size(self, layout: Layout) -> Size:
         scale = math.sqrt(_PIXELS / (layout.width * layout.height))

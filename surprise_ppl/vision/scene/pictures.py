@@ -16,7 +16,7 @@ def shrunk(picture: np.ndarray, size: Size) -> np.ndarray:
 def with_inner_edges(values: np.ndarray, margin: int) -> np.ndarray:
     """The outer rings take the values just inside them."""
     inner = values[margin : values.shape[0] - margin, margin : values.shape[1] - margin]
-    return np.pad(inner, [(margin, margin)] * 2 + [(0, 0)] * (values.ndim - 2), "edge")
+    return np.pad(inner, margin, "edge")
 
 
 def displaced(values: np.ndarray, shift: np.ndarray) -> np.ndarray:

@@ -52,8 +52,10 @@ def _fitted(weights: Weights, columns: int, rows: int) -> Weights:
     """The embedding, with the square of learnt positions stretched over this grid."""
     positions = weights["position_embeddings"][0]
     side, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
-    stretched = jax.image.resize(positions[1:].reshape(side, side, width), (rows, columns, width), "cubic")
     registers = [weights["register_tokens"][0]] if "register_tokens" in weights else []
+    square = positions[1:].reshape(side, side, width)
+    # Only the models with registers were trained with antialiasing.
+    stretched = jax.image.resize(square, (rows, columns, width), "cubic-pytorch", antialias=bool(registers))
     return {
         "leading": jnp.concatenate([weights["cls_token"][0] + positions[:1], *registers]),
         "patch.weight": weights["patch_embeddings.projection.weight"]

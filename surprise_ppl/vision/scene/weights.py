@@ -51,6 +51,6 @@ def _downloaded(name: str) -> Path:
         raise InputError(
             f"The weights {name!r} are not on this computer, and the Hugging Face hub did not supply them "
             f"({type(error).__name__}). Check the name and the connection. Offline, copy that model's "
-            f"{_FILE} into a folder and use Scene(features=Dinov2(weights=FOLDER)), or use the model "
-            "'scene_filters', which needs no weights."
+            f"{_FILE} into a folder and use Scene(weights=FOLDER) or job.options.weights=FOLDER, or use "
+            "the model 'scene_filters', which needs no weights."
         ) from error
