@@ -1,5 +1,7 @@
 """Surprise under Gaussian beliefs, and SMiLe against the delta rule."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
@@ -86,7 +88,7 @@ def plot_errors(errors: xr.Dataset, ratio: xr.DataArray, path: Destination = Non
         by_m.set(xlabel="m", xscale="log")
         by_hazard.axhline(1, color="black", linewidth=0.8)
         for at, hazard in enumerate(ratio.hazard.values):
-            style = {"marker": "osD^vP*"[at % 7], "markersize": 3}
+            style: dict[str, Any] = {"marker": "osD^vP*"[at % 7], "markersize": 3}
             band(by_hazard, ratio.sel(hazard=hazard), COLOURS[at % len(COLOURS)], f"{hazard:g}", **style)
         by_hazard.set(
             xlabel="m", xscale="log", ylabel="SMiLe's RMSE ÷ the best delta rule's", ylim=(0.5, 1.5)
