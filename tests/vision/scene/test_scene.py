@@ -1,5 +1,7 @@
 """What the scene model's maps do, on generated films."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from surprise_ppl.vision.scene import (
     NoBelief,
     Observer,
     Scene,
+    SceneBelief,
     SceneFilters,
     Shared,
 )
@@ -80,8 +83,7 @@ def test_no_region_is_favoured(model, kind):
         mean = mean / mean.mean()
         ninths = mean.reshape(3, 9, 3, 16).mean(axis=(1, 3))
         rim = np.concatenate([mean[0], mean[-1], mean[:, 0], mean[:, -1]]).mean()
-        print(kind, ninths.round(2), rim, mean.min(), mean.max())
-        np.testing.assert_allclose([*ninths.flat, rim], 1, atol=0.15)
+        np.testing.assert_allclose([*ninths.flat, rim], 1, atol=0.1)
 
 
 def test_an_odd_thing_is_found_wherever_it_is(model):
@@ -91,11 +93,12 @@ def test_an_odd_thing_is_found_wherever_it_is(model):
 
 def test_a_cut_surprises_and_then_fades(model):
     film = np.stack([leaves(0)] * 6 + [255 - leaves(1) // 2 - noise(1, HEIGHT, WIDTH)[0] // 4] * 6)
-    course = (
-        surprise_maps(film, model, channels=True, frame_rate=5).sel(channel="appearance").mean(("y", "x"))
-    )
-    assert course.argmax("frame") == 6
-    assert course[6] > 1.5 * max(course[5], course[-1])
+    models = {"glance": model, "none": replace(model, observer=SceneBelief(glance=False))}
+    maps = surprise_maps(film, models, channels=True, frame_rate=5).sel(channel="appearance")
+    glanced, unprepared = maps.mean(("y", "x")).values
+    assert glanced.argmax() == 6
+    assert (np.diff(glanced[6:]) < 0).all()
+    assert unprepared[6] > 2 * np.delete(unprepared, 6).max()
 
 
 def test_surprise_follows_a_thing_between_looks():
