@@ -14,6 +14,7 @@ SLOW = [
     "docs/gaze.md",
     "docs/regressors.md",
     "docs/tasks.md",
+    "docs/video.md",
     "docs/observing.md",
     "docs/custom-observer.md",
     "docs/diagnostics.md",

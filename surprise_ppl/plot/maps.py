@@ -36,7 +36,7 @@ def plot_contact_sheet(
         str(maps.name or "map") + (f", {maps.attrs['units']}" if "units" in maps.attrs else "")
     )
     with drawing((_WIDTH, 2.2 + tall), path) as figure:
-        top, bottom = figure.subfigures(2, height_ratios=(2.2, tall))
+        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=(2.2, tall)).flat
         axes = top.subplots()
         axes.plot(course["time"], course, color=COLOURS[0], linewidth=1)
         axes.set(xlabel="time (s)", ylabel=f"{quantity}\nmean of the map", xmargin=0.01, ymargin=0.15)

@@ -21,7 +21,9 @@ def layout_of(video: Video, grid: Any = None) -> Layout:
     if grid is None:
         side = min(math.sqrt(video.width * video.height / _CELLS), min(video.width, video.height) / _FEWEST)
         grid = [min(round(length / side), _MOST) for length in (video.width, video.height)]
-    elif np.shape(grid) != (2,) or not all(isinstance(n, Integral) and _FEWEST <= n <= _MOST for n in grid):
+    elif np.shape(grid) != (2,) or not all(
+        isinstance(n, Integral) and _FEWEST <= int(n) <= _MOST for n in grid
+    ):
         raise InputError(f"grid must be (columns, rows), each from {_FEWEST} to {_MOST}, not {grid!r}.")
     return Layout(int(grid[0]), int(grid[1]), video.width, video.height, video.frame_rate, video.name)
 

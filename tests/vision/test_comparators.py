@@ -19,7 +19,7 @@ def by_patch(statistic, image):
 @pytest.mark.parametrize(
     ("model", "statistic", "tolerance"),
     [
-        ("variance", np.var, 0.01),
+        ("variance", np.std, 1e-3),
         ("entropy", lambda patch: entropy(np.unique(patch.round(), return_counts=True)[1], base=2), 1e-5),
         ("dct", lambda patch: (np.abs(dctn(patch, norm="ortho")) > 10).sum(), 0.01),
     ],

@@ -11,7 +11,7 @@ import xarray as xr
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.jobs import Outcome, Workplace
-from surprise_ppl.experiments.saving import RESULTS
+from surprise_ppl.experiments.saving import RESULTS, Writer
 from surprise_ppl.vision.course import check_interval, combined, frame_edges, resampled, time_course
 from surprise_ppl.vision.demo import demo_clip
 from surprise_ppl.vision.extra import require
@@ -54,7 +54,7 @@ def run(
     tables = {"time_course.tsv": frames}
     if interval is not None:
         tables["intervals.tsv"] = _table(resampled(course, interval))
-    figures = {"contact_sheet.png": partial(contact_sheet, video, maps)}
+    figures: dict[str, Writer] = {"contact_sheet.png": partial(contact_sheet, video, maps)}
     if overlay:
         figures["overlay.mp4"] = partial(write_overlay, video, maps)
     summary = _summary(maps, frames)

@@ -44,7 +44,7 @@ def shannon(prior: Gamma, count: Array) -> Array:
 class Memory(NamedTuple):
     """Of one track: the cells themselves, or their neighbourhoods. Arrays are (feature, cell)."""
 
-    count: Array  # from the frame on the screen
+    shown: Array  # the count from the frame on the screen
     means: tuple[Array, ...]  # of each level, when that frame appeared
 
 
@@ -78,7 +78,7 @@ def passage(ticks: np.ndarray, forgetting: float) -> tuple[np.ndarray, np.ndarra
 def _watched(memory: Memory, retention: Array, gain: Array) -> tuple[Array, ...]:
     return tuple(
         BACKGROUND
-        + gain[level, :, None] * (memory.count - BACKGROUND)
+        + gain[level, :, None] * (memory.shown - BACKGROUND)
         + sum(retention[level, k] * (memory.means[k] - BACKGROUND) for k in range(level + 1))
         for level in range(LEVELS)
     )
@@ -104,7 +104,7 @@ def _observe(
     own, around = held(
         (Memory(count, _watched(memory[0], *elapsed)), Memory(nearby, _watched(memory[1], *elapsed)))
     )
-    count, nearby = own.count, around.count
+    count, nearby = own.shown, around.shown
     product = jnp.float32(1)
     for mean, mean_around in zip(own.means, around.means, strict=True):
         nats = measure(prior(mean), count) + spatial_weight * measure(prior(nearby), count)

@@ -34,15 +34,15 @@ class _Still(MapModel):
 
 @dataclass(frozen=True)
 class Variance(_Still):
-    """The variance of intensity."""
+    """The variance of intensity, given as its square root, which predicts gaze better once blurred."""
 
     name = "variance"
-    units = "grey levels²"
+    units = "grey levels"
 
     @staticmethod
     @compiled
     def statistic(frame: Array) -> Array:
-        return _patches(intensity(frame)).var(axis=(2, 3))
+        return _patches(intensity(frame)).std(axis=(2, 3))
 
 
 @dataclass(frozen=True)
