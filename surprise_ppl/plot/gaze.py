@@ -39,8 +39,11 @@ def plot_gaze(scores: xr.Dataset, *, path: Destination = None) -> Figure:
             axes.set_axisbelow(True)
         panels[0].set_yticks(rows, _labels(scores["model"]))
         panels[0].set_ylim(len(rows) - 0.5, -0.5)
-        counts = f"{scores['landings'].values[0]:,.0f} landings on {scores.sizes['clip']} clips"
-        figure.suptitle(f"{counts}. Bars are 95% intervals over clips; the dotted line is chance.", size=9)
+        clips = scores.sizes["clip"]
+        bars = f" on {clips} clips, with 95% intervals over clips" if clips > 1 else ""
+        figure.suptitle(
+            f"{scores['landings'].values[0]:,.0f} landings{bars}. The dotted line is chance.", size=9
+        )
     return figure
 
 

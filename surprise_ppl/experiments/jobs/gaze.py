@@ -99,6 +99,7 @@ def _outcome(scores: xr.Dataset) -> Outcome:
     summary["blur"] = scores["blur"].median("clip").values
     headline = pd.DataFrame(
         {
+            "place": range(1, len(summary) + 1),
             "model": summary.index,
             "shuffled AUC": summary["shuffled_auc"].round(3).values,
             "95% interval": [
@@ -121,7 +122,7 @@ def _outcome(scores: xr.Dataset) -> Outcome:
         scores,
         _guarded(summary.reset_index()),
         headline,
-        [f"Gaze on {scores.sizes['clip']} clips: {describe(scores['rows'])}.", *_verdict(scores)],
+        [f"Gaze: {describe(scores['rows'])}.", *_verdict(scores)],
         {name: partial(_draw, plot, scores) for name, plot in figures.items()},
         tables,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from surprise_ppl.errors import InputError
 from surprise_ppl.vision.gaze.recordings import MISSING, OTHER_EVENT, REPEATED, Recording, recordings_of
 from surprise_ppl.vision.gaze.saccades import saccades_in
 from surprise_ppl.vision.gaze.screen import Screen
@@ -53,6 +54,11 @@ def find_landings(
 ) -> Landings:
     recordings, fates = recordings_of(rows, clip, screen, written)
     degree = written.degree(clip)
+    if degree and not 1 <= screen.width / degree <= 360:
+        raise InputError(
+            f"With pixels_per_degree={degree:g}, {clip!r} would be {screen.width / degree:.3g}° wide. "
+            "Give the number of the video's pixels in one degree, which is often 20 to 60."
+        )
     fates[SAMPLES] = sum(len(recording.time) for recording in recordings if recording.sampled)
     moves = pd.concat(
         saccades_in(recording, degree) if recording.sampled else _arrivals(recording, criteria.lead)

@@ -129,6 +129,7 @@ def test_mistakes_in_maps(study, message):
         ({"blur": [1, -1]}, "blur must be"),
         ({"video_box": (0, 0, 1)}, "four numbers"),
         ({"pixels_per_degree": {"a": 30}}, "no entry for clip 'b'"),
+        ({"pixels_per_degree": 0.03}, "° wide"),
         ({"kind": "samples"}, "needs `pixels_per_degree`"),
     ],
 )
