@@ -19,6 +19,7 @@ SLOW = [
     "docs/custom-observer.md",
     "docs/diagnostics.md",
     "docs/batch-surprise.md",
+    "docs/scene.md",
 ]
 
 

@@ -103,6 +103,9 @@ class Shared(Features):
         self._features, self.margin = features, features.margin
         self._describer = lru_cache(1)(self._remembering)
 
+    def __repr__(self) -> str:
+        return f"Shared({self._features!r})"
+
     def start(self, layout: Layout) -> Describer:
         return self._describer(layout)
 

@@ -39,9 +39,9 @@ class Scene(MapModel):
     features: Features = Dinov2()
     observer: Observer = SceneBelief()
     change_observer: Observer = ChangeBelief()
-    change_weight: float = 1.0
+    change_weight: float = 0.5
     looks_per_second: float = 5.0
-    field: float = 0.03
+    field: float = 0.04
     weights: str | PathLike[str] | None = None
 
     name = "scene"
@@ -102,7 +102,7 @@ class SceneNoSurprise(Scene):
 
     observer: Observer = NoBelief()
     change_observer: Observer = NoBelief()
-    change_weight: float = 0.1
+    change_weight: float = 0.3
 
     name = "scene_no_surprise"
     units = "arbitrary units"
@@ -113,6 +113,6 @@ class SceneFilters(Scene):
     """The scene model on features that need no weights."""
 
     features: Features = Filters()
-    change_weight: float = 4.0
+    change_weight: float = 8.0
 
     name = "scene_filters"

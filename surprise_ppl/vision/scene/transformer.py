@@ -67,7 +67,7 @@ def _fitted(weights: Weights, columns: int, rows: int) -> Weights:
 
 @jax.jit
 def _embedded(weights: Weights, picture: Array) -> Array:
-    mean, sd = (np.float32([[values]]) for values in (_PIXEL_MEAN, _PIXEL_SD))
+    mean, sd = (np.array([[values]], np.float32) for values in (_PIXEL_MEAN, _PIXEL_SD))
     pixels = (picture.astype(jnp.float32) / 255 - mean) / sd
     patches = pixels.reshape(len(picture) // PATCH, PATCH, -1, PATCH, 3).swapaxes(1, 2)
     tokens = _linear(weights, "patch", patches.reshape(-1, PATCH * PATCH * 3))
@@ -79,7 +79,8 @@ def _linear(weights: Weights, name: str, tokens: Array) -> Array:
 
 
 def _normalised(tokens: Array, gain: Array, bias: Array) -> Array:
-    return jax.nn.standardize(tokens, epsilon=1e-6, algorithm="stable") * gain + bias
+    centred = tokens - tokens.mean(axis=1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred**2).mean(axis=1, keepdims=True) + 1e-6) * gain + bias
 
 
 def _attended(weights: Weights, tokens: Array) -> Array:
