@@ -1,12 +1,14 @@
 """The per-trial outputs, each defined once for every rule and engine."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from surprise_ppl.engines import predictive
 from surprise_ppl.engines.interface import (
     BELIEF,
     POSTERIOR,
@@ -17,12 +19,19 @@ from surprise_ppl.engines.interface import (
     Encounter,
     Statistic,
 )
+from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.sites import Site
+from surprise_ppl.engines.model.trial import Trial
+from surprise_ppl.numerics.lanes import flatten, total
+
+type Units = Literal["information", "observation", "squared observation", "latent", "1"]
 
 
-class Update(NamedTuple):
+@dataclass(frozen=True)
+class Update:
     """All that happened in one trial."""
 
+    trial: Trial
     beliefs: Beliefs
     encounter: Encounter
     blend: Blend
@@ -33,11 +42,15 @@ class Update(NamedTuple):
     def before(self) -> Belief:
         return self.encounter.before
 
+    @cached_property
+    def predictives(self) -> predictive.Predictives:
+        return predictive.Predictives.of(self.encounter, self.trial, self.blend)
+
 
 class Measure(NamedTuple):
     compute: Callable[[Update], Array]
     formula: str
-    units: Literal["information", "observation", "latent", "1"]
+    units: Units
     site: str | None = None  # the latent site that it summarises
     per_outcome: bool = False  # it has the prediction's shape
     needs_observation: bool = True
@@ -45,13 +58,14 @@ class Measure(NamedTuple):
     needs_prior_evidence: bool = False
     needs_prediction: bool = False
     needs_predictive: bool = False
+    obstacle: Callable[[Program], str | None] = lambda _: None  # why a model has no such output
 
 
 MEASURES: dict[str, Measure] = {}
 
 
 def _measure[Compute: Callable[[Update], Array]](
-    formula: str, units: Literal["information", "observation", "1"] = "information", **traits: bool
+    formula: str, units: Units = "information", **traits: Any
 ) -> Callable[[Compute], Compute]:
     def register(compute: Compute) -> Compute:
         MEASURES[compute.__name__] = Measure(compute, formula, units, None, **traits)
@@ -90,6 +104,26 @@ def belief_shift(update: Update) -> Array:
     return update.encounter.shift(update.blend)
 
 
+@_measure(
+    "KL(predictive density before || predictive density under the next belief)",
+    needs_prediction=True,
+    needs_predictive=True,
+    obstacle=predictive.obstacle,
+)
+def postdictive(update: Update) -> Array:
+    return update.predictives.divergence()
+
+
+def _has_no_probability(program: Program) -> str | None:
+    dense = [site for site in program.observed if not (site.outcomes and site.outcomes.are_discrete)]
+    return f"site {dense[0].name!r} has a density, not a probability. Use shannon" if dense else None
+
+
+@_measure("1 - P(x; belief)", "1", obstacle=_has_no_probability)
+def state_prediction_error(update: Update) -> Array:
+    return -jnp.expm1(update.encounter.log_evidence())
+
+
 @_measure("the rule's adaptation rate", "1")
 def gamma(update: Update) -> Array:
     assert update.gamma is not None
@@ -104,6 +138,24 @@ def prediction(update: Update) -> Array:
 @_measure("x - prediction", "observation", per_outcome=True)
 def prediction_error(update: Update) -> Array:
     return update.encounter.prediction_error()
+
+
+def _errors(update: Update) -> Array:
+    """Of each element and class, with 0 for an element that was not observed."""
+    errors, site = update.encounter.prediction_error(), update.trial.program.observed[0]
+    counted = update.trial.weight(site) != 0
+    counted = counted.reshape(*site.batch_shape, *[1] * (errors.ndim - counted.ndim), -1)
+    return flatten(jnp.where(counted, errors, 0))
+
+
+@_measure("sum of |x - prediction|", "observation", needs_prediction=True)
+def absolute_error(update: Update) -> Array:
+    return total(jnp.abs(_errors(update)))
+
+
+@_measure("sum of (x - prediction)^2", "squared observation", needs_prediction=True)
+def squared_error(update: Update) -> Array:
+    return total(_errors(update) ** 2)
 
 
 @_measure("(next prediction - prediction) / prediction_error", "1", per_outcome=True)

@@ -143,6 +143,7 @@ def _variable_attributes(request: Request, measure: Measure) -> dict[str, str]:
     units = {
         "information": request.units,
         "observation": "as the observation",
+        "squared observation": "as the observation, squared",
         "latent": f"as {measure.site}",
     }
     return {"units": units.get(measure.units, measure.units), "formula": measure.formula}

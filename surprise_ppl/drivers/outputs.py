@@ -32,6 +32,8 @@ def choose_outputs(
             raise InputError(f"There is no output {name!r}. {suggest(name, available)}")
         if (base != name or name == SAMPLE_SIZE) and not engine.islands:
             raise InputError(f"The {engine.name} engine draws no samples, so it has no output {name!r}.")
+        if reason := available[base].obstacle(program):
+            raise InputError(f"This model has no output {name!r}: {reason}.")
         if base in engine.refusals:
             raise InputError(f"The {engine.name} engine can't give {name!r}: {engine.refusals[base]}.")
         names.append(base)

@@ -106,7 +106,7 @@ def _advance(plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Arra
         before = setup.rule.prepare(beliefs, belief)
         encounter = beliefs.meet(before, trial, setup.rule)
         blend, gamma = setup.rule.learn(encounter)
-        update = Update(beliefs, encounter, blend, gamma, encounter.adopt(blend))
+        update = Update(trial, beliefs, encounter, blend, gamma, encounter.adopt(blend))
         findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, update)]
         outputs = _outputs(plan, trial, update)
         if plan.truths is not None:
@@ -156,6 +156,8 @@ def _changes_to_prior(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> li
 
 def _failures(plan: Plan, update: Update) -> list[Finding]:
     findings = update.encounter.findings(update.blend)
+    if plan.demands.predictive:
+        findings.append(update.predictives.finding)
     if plan.demands.must_scale:
         findings.append((_IMPROPER, update.encounter.improper))
     return [(fault._replace(arguments=plan.demands.data), flag) for fault, flag in findings]

@@ -9,6 +9,8 @@ from jax import Array
 
 # u − log(1+u) = u²·(1/2 − u/3 + u²/4 − …), highest power first.
 _LOG_GAP_SERIES = [(-1) ** power / power for power in range(11, 1, -1)]
+# eᶻ − 1 − z = z²·(1/2 + z/6 + …)
+_EXP_GAP_SERIES = [1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2]
 
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
@@ -65,3 +67,15 @@ def log_weights(weights: Array) -> Array:
     """With a finite stand-in for log 0, so that gradients stay finite."""
     some = weights > off_zero(jnp.zeros((), weights.dtype)) ** 2
     return jnp.where(some, jnp.log(jnp.where(some, weights, 1)), -1e30)
+
+
+def divergence_terms(first: Array, second: Array, log_ratio: Array) -> Array:
+    """p·(q/p − 1 − log(q/p)), given p, q and log(q/p), whose sum is KL(p ‖ q).
+
+    No term is negative, and errors in the two normalisers cancel.
+    """
+    near = jnp.abs(log_ratio) < 0.05
+    small = jnp.where(near, log_ratio, 0)
+    return jnp.where(
+        near, first * small**2 * horner(_EXP_GAP_SERIES, small), second - first * (1 + log_ratio)
+    )

@@ -46,8 +46,8 @@ class ChangePoint(_Renewing):
         whole = isinstance(count, Integral) and not isinstance(count, bool)
         if not (count is None or (whole and 1 <= count <= _MOST_COMPONENTS)):
             raise InputError(
-                f"ChangePoint's components must be one whole number from 1 to {_MOST_COMPONENTS:,}, or None for "
-                f"the exact filter, not {count!r}."
+                f"ChangePoint's components must be one whole number from 1 to {_MOST_COMPONENTS:,}, "
+                f"or None for the exact filter, not {count!r}."
             )
 
     @property

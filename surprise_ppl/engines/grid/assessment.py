@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,7 @@ from surprise_ppl.engines.nodes.belief import (
 )
 from surprise_ppl.engines.nodes.encounter import PRIOR_POSTERIOR, NodeEncounter, densities_used
 from surprise_ppl.engines.nodes.space import is_ruled_out
+from surprise_ppl.engines.predictive import possible_outcomes, supposing
 from surprise_ppl.numerics.lanes import total
 
 
@@ -81,6 +83,8 @@ def assess(
     if demands.prediction:
         means = encounter.means.reshape(-1, *encounter.nodes.rim.shape)
         integrands.add(times(encounter.density(BELIEF).mass, total(means)), relative=True)
+    if demands.predictive and dimensions == 1:
+        integrands.values.append(_predictive_integrands(encounter, blend))
     first_error, first_massive = _errors(integrands.values, dimensions, order, tolerance)
 
     # Where the rule moves is known only once the rest is resolved.
@@ -97,9 +101,19 @@ def assess(
     )
 
 
+def _predictive_integrands(encounter: NodeEncounter, blend: Blend) -> Array:
+    """A row for each outcome that the trial might have had."""
+
+    def row(outcome: Array, log_weight: Array) -> Array:
+        joint = encounter.joined(BELIEF, supposing(encounter.trial, outcome))
+        return jnp.nan_to_num(joint.mass * jnp.exp(joint.log_normaliser + log_weight), posinf=0)
+
+    return jax.vmap(row)(*possible_outcomes(encounter, encounter.trial, blend)) * encounter.trial.observed
+
+
 def _errors(integrands: list[Array], dimensions: int, order: int, tolerance: float) -> tuple[Array, Array]:
     """From the highest Legendre coefficients along each axis, which measure what a box fails to resolve."""
-    values = jnp.stack(integrands)[..., 0]
+    values = jnp.concatenate([rows.reshape(-1, *rows.shape[-3:-1]) for rows in integrands])
     count, _, boxes = values.shape
     mass = total(jnp.abs(values).swapaxes(0, 1))
     errors = []

@@ -14,6 +14,7 @@ from numpyro.distributions import constraints
 
 from surprise_ppl.engines.model.densities import Density, Keep, elementwise, from_coordinate, with_density
 from surprise_ppl.engines.model.graph import Slot, latent_marker
+from surprise_ppl.engines.model.outcomes import Outcomes
 from surprise_ppl.engines.model.validity import (
     Validity,
     event_dim,
@@ -41,6 +42,7 @@ class Site:
     validities: tuple[Validity, ...]
     joined: int  # how many of the last batch axes `to_event` made into one event
     density: Density | None
+    outcomes: Outcomes | None  # of an observed site that is no factor
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -131,7 +133,8 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
         event_shape = given.shape[given.ndim - event_dim(constraint) :]
         parameters.append((part, keep(jnp.broadcast_to(given, batch_shape + event_shape))))
         validities.append(validity(part, constraint, given, batch_shape, keep))
-    if message["is_observed"] and type(fn) is not dist.Unit:
+    has_outcomes = message["is_observed"] and type(fn) is not dist.Unit
+    if has_outcomes:
         validities += value_validities(fn, value.astype(float), batch_shape, keep)
     return Site(
         name=name,
@@ -147,6 +150,7 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
         validities=tuple(validities),
         joined=joined,
         density=density and with_density(density, fn, value, batch_shape, keep),
+        outcomes=Outcomes.of(fn) if has_outcomes else None,
     )
 
 

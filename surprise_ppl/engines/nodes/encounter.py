@@ -21,7 +21,7 @@ from surprise_ppl.engines.nodes.belief import (
 from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.numerics.lanes import linear_combination, one_hot
-from surprise_ppl.numerics.series import horner
+from surprise_ppl.numerics.series import divergence_terms
 
 PRIOR_POSTERIOR = Blend(prior=1, likelihood=1)
 DIVERGENT = Fault(
@@ -37,8 +37,6 @@ _NAN_DENSITY = Fault(
 _IMPOSSIBLE = Fault(
     "The observation has probability zero under the belief. Check the data, or give the model a lapse rate"
 )
-# eᶻ − 1 − z = z²·(1/2 + z/6 + …)
-_EXP_GAP_SERIES = [1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2]
 
 
 def densities_used(demands: Demands) -> list[Blend]:
@@ -63,7 +61,7 @@ class NodeEncounter:
         found: Sequence[Finding] = (),
     ) -> None:
         self.before, self.nodes, self.improper = belief, belief.nodes, improper
-        self.space, self._demands, self._trial, self._found = space, demands, trial, found
+        self.space, self._demands, self.trial, self._found = space, demands, trial, found
         self._site = space.program.observed[0]
         self._invalid = jnp.isnan(log_likelihood)
         self._log_likelihood = floored(log_likelihood)
@@ -108,27 +106,21 @@ class NodeEncounter:
         stayed = posterior.log_normaliser - belief.log_normaliser
         return self.before.history.settled.log_mixture(stayed, self.log_prior_evidence())
 
-    def log_predictive(self, blend: Blend, trials: Trial) -> Array:
-        return weighted(self.nodes, self.joint(blend, trials)).log_normaliser
+    def log_predictive(self, blend: Blend, trial: Trial) -> Array:
+        return self.joined(blend, trial).log_normaliser
 
-    def joint(self, blend: Blend, trials: Trial) -> Array:
-        """The blend's log density plus each of the trials' log likelihood."""
-        return self.density(blend).log_density + floored(
-            self.space.log_likelihood(trials, self.nodes.position)
-        )
+    def joined(self, blend: Blend, trial: Trial) -> Weighted:
+        """The blend times another trial's likelihood."""
+        log_likelihood = floored(self.space.log_likelihood(trial, self.nodes.position)[0])
+        return weighted(self.nodes, self.density(blend).log_density + log_likelihood)
 
     def shift(self, blend: Blend) -> Array:
         return self.divergence(blend, BELIEF)
 
     def divergence(self, first: Blend, second: Blend) -> Array:
-        # Σ p·(q/p − 1 − log(q/p)) has no negative term, and errors in the normalisers cancel in it.
         p, q = self.density(first), self.density(second)
         ratio = jnp.where(p.mass + q.mass > 0, q.log_density - p.log_density, 0)
-        near = jnp.abs(ratio) < 0.05
-        small = jnp.where(near, ratio, 0)
-        terms = jnp.where(
-            near, p.mass * small**2 * horner(_EXP_GAP_SERIES, small), q.mass - p.mass * (1 + ratio)
-        )
+        terms = divergence_terms(p.mass, q.mass, ratio)
         excluded = integral(jnp.where(is_ruled_out(ratio), p.mass, 0)) > self._negligible_mass
         return jnp.where(excluded, jnp.inf, integral(jnp.where(is_ruled_out(ratio), q.mass, terms)))
 
@@ -146,25 +138,23 @@ class NodeEncounter:
     @cached_property
     def means(self) -> Array:
         """The observation's mean at each node."""
-        return self.space.value(self._trial, density_of(self._site)["mean"], self.nodes.position)
+        return self.space.value(self.trial, density_of(self._site)["mean"], self.nodes.position)
 
     def _circle(self) -> tuple[Array, Array] | None:
         density = density_of(self._site)
         if density.get("period") is None:
             return None
-        return self._trial.model.value(density["period"]), self._trial.model.value(density["low"])
+        return self.trial.model.value(density["period"]), self.trial.model.value(density["low"])
 
     def prediction(self, blend: Blend) -> Array:
         mass = self.density(blend).mass
         if circle := self._circle():
-            resultant = self.space.value(
-                self._trial, density_of(self._site)["resultant"], self.nodes.position
-            )
+            resultant = self.space.value(self.trial, density_of(self._site)["resultant"], self.nodes.position)
             return circular_moments(times(mass, resultant), self.means, *circle)[0]
         return expectation(self.nodes, mass, self.means)
 
     def outcome(self) -> Array:
-        value = self._trial.outcome(self._site)
+        value = self.trial.outcome(self._site)
         shape = self.space.program.graph.shape(density_of(self._site)["mean"])
         if shape == self._site.shape:
             return value
@@ -189,7 +179,7 @@ class NodeEncounter:
         return jnp.stack([(1 / integral(density.mass**2)).sum() for density in used]).min()[None]
 
     def adopt(self, blend: Blend) -> NodeBelief:
-        density, before, trial = self.density(blend), self.before, self._trial
+        density, before, trial = self.density(blend), self.before, self.trial
         level = jax.lax.stop_gradient(density.log_normaliser)
         if self._demands.mixes:
             reached = ~is_ruled_out(self.nodes.log_prior + self.nodes.log_volume)

@@ -79,7 +79,9 @@ class NodeEngine:
             )
         if density_of(observed).get("mean") is None:
             reason = f"NumPyro gives no mean for site {observed.name!r} ({observed.label})"
-            found |= dict.fromkeys(("prediction", "prediction_error", "learning_rate"), reason)
+            found |= dict.fromkeys(
+                ("prediction", "prediction_error", "learning_rate", "absolute_error", "squared_error"), reason
+            )
         if len(sites) > 1 and self.space.extents:
             names = [f"{site.name}_mode{suffix}" for site in sites for suffix in ("", "_before")]
             found |= dict.fromkeys(

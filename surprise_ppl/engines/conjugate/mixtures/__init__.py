@@ -1,1 +1,1 @@
-"""Beliefs that are weighted sums of conjugate densities, one for each time at which the world last changed."""
+"""Beliefs that are weighted sums of conjugate densities, one for each time of the last change."""

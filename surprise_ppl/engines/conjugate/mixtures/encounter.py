@@ -87,7 +87,8 @@ class MixtureEncounter:
         raise NotImplementedError("a mixture has no path to the scaled likelihood")
 
     def prediction(self, blend: Blend) -> Array:
-        return self.before.average(self._each(ConjugateEncounter.prediction))
+        mixture = self.before if blend is BELIEF else self._posterior
+        return mixture.average(self._each(lambda one: one.prediction(blend)))
 
     def prediction_error(self) -> Array:
         return self.before.average(self._each(ConjugateEncounter.prediction_error))

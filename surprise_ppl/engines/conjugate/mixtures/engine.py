@@ -49,8 +49,8 @@ class MixtureEngine(ConjugateEngine):
                 names.append("confidence_corrected")
             found |= dict.fromkeys(
                 names,
-                "for a mixture that takes quadrature, which is offered for one or two independent means, rates "
-                'or probabilities. engine="grid" or "particles" gives it, for the exact filter',
+                "for a mixture that takes quadrature, which is offered for one or two independent means, "
+                'rates or probabilities. engine="grid" or "particles" gives it, for the exact filter',
             )
         if len(latents) > 1:
             names = [
@@ -64,8 +64,8 @@ class MixtureEngine(ConjugateEngine):
     def start(self, settings: Trial, demands: Demands, seed: Array) -> Any:
         if (count := self.components or demands.capacity) > MOST_COMPONENTS:
             raise InputError(
-                f"The exact filter keeps a component for every trial, and takes up to {MOST_COMPONENTS - 1:,}. "
-                "Give ChangePoint a number of components: 20 come within 0.1% of it."
+                f"The exact filter keeps a component for every trial, so it takes up to "
+                f"{MOST_COMPONENTS - 1:,} trials. Give ChangePoint a number of components, such as 40."
             )
         return MixtureBeliefs(
             super().start(settings, demands, seed), count, not self.remembers, demands.gradients

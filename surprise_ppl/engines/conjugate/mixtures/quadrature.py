@@ -65,7 +65,7 @@ def _lane_by_lane(compute: Callable[..., Array], mixtures: Sequence[Mixture]) ->
 
 
 def _sum_on_nodes(integrand: Callable[..., Array], *mixtures: tuple[list[Array], Array]) -> Array:
-    """`integrand` is given each mixture's log mass at the nodes, which in two dimensions come a row at a time."""
+    """`integrand` gets each mixture's log mass at the nodes, in two dimensions a row at a time."""
 
     @jax.checkpoint
     def of_row(*offsets: Array) -> Array:
