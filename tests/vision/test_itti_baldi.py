@@ -146,11 +146,12 @@ def test_agrees_with_the_toolkit(shared, clip):
     frames = np.array(
         [frame.pictures[640, 480] for frame in islice(video.frames([(640, 480)]), len(expected))]
     )
-    maps = sp.vision.surprise_maps(frames, frame_rate=video.frame_rate).values
-    assert (
-        np.mean([np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(maps, expected, strict=True)]) > 0.98
-    )
-    np.testing.assert_allclose(maps.mean(axis=(1, 2)), expected.mean(axis=(1, 2)), rtol=0.03)
+    models = {"default": "itti_baldi", "toolkit's steps": sp.vision.IttiBaldi(per_frame=True)}
+    timed, stepped = sp.vision.surprise_maps(frames, models, frame_rate=video.frame_rate).values
+    for maps in (timed, stepped):
+        correlations = [np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(maps, expected, strict=True)]
+        assert np.mean(correlations) > 0.98
+    np.testing.assert_allclose(stepped.mean(axis=(1, 2)), expected.mean(axis=(1, 2)), rtol=0.02)
 
 
 @pytest.mark.slow
