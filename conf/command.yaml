@@ -44,7 +44,8 @@ hydra:
       Groups
       $APP_CONFIG_GROUPS
       Settings
-        rule.m, rule.rate, rule.retention   of smile, delta and leaky
+        rule.NAME         m of smile and variational_smile, rate of delta, retention of leaky,
+                          hazard of change_point and reduced_bayes
         observer.NAME     any argument of the observer; '{fixed:[1,2,3]}' holds a vector
         dataset.NAME      for a table: path, columns, groups, where, recode, categories,
                           sheet, header, footer, decimal, blank_rows

@@ -7,3 +7,4 @@ dataset:
   columns:
     x: current outcome
     noise: outcome noise
+    response: current prediction

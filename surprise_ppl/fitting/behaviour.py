@@ -21,10 +21,13 @@ from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.priors import Prior
+from surprise_ppl.fitting.reading import read, sources
 from surprise_ppl.fitting.sheet import SUBJECT, Sheet, with_every_sequence, with_subjects
 from surprise_ppl.measures import available_measures
+from surprise_ppl.responses import Choice
 from surprise_ppl.responses.base import RESPONSE, Observer, Pilot, RangeError, Scorer
-from surprise_ppl.rules import Bayes
+from surprise_ppl.responses.readouts import BEFORE, LAST
+from surprise_ppl.rules import Bayes, Rule
 
 
 class Options(NamedTuple):
@@ -68,17 +71,7 @@ class Behaviour:
         sheet = Sheet(sequences.dataset, batch.sizes, by)
         observer = _observer(batch, sheet, chooses)
 
-        names, available = candidate.response.inputs(observer), available_measures(plan.program.latents)
-        inputs = {name: column_cells(batch, sheet, name) for name in names if name not in available}
-        batch.plan = request.with_outputs(plan, [name for name in names if name in available] or ["shannon"])
-        results = batch.collect(Arrays)
-        inputs |= {name: results[name] for name in names if name in available}
-        usable = ~sheet.padding
-        for values in inputs.values():
-            usable = usable & np.isfinite(values).reshape(*usable.shape, -1).all(axis=-1)
-        if not usable.any():
-            raise InputError(f"The response model reads {listed(names)}, which no trial has values for.")
-
+        inputs, usable = _inputs(batch, sheet, candidate.response.inputs(observer))
         responses, labels = _responses(sheet, observer)
         previous = pd.DataFrame(responses).ffill(axis=1).shift(axis=1).to_numpy()
         pilot = Pilot(inputs, np.where(usable, responses, np.nan), previous, labels)
@@ -104,6 +97,16 @@ class Behaviour:
         )
 
     @property
+    def needs_environment(self) -> bool:
+        response = self.candidate.response
+        return self.observer.chooses or (isinstance(response, Choice) and bool(response.arms))
+
+    @property
+    def answered(self) -> np.ndarray:
+        """Where there is a response or, in data that have none, where there could be one."""
+        return self.scored if self.scored.any() else self.usable
+
+    @property
     def scored(self) -> np.ndarray:
         return ~np.isnan(self.pilot.responses)
 
@@ -113,6 +116,21 @@ def read_data(candidate: Candidate, data: Any, options: Options) -> xr.Dataset:
         candidate.model, Bayes(), None, None, "auto", options.reference, "nats", options.seed
     )
     return with_subjects(request, data, options.by)
+
+
+def _inputs(batch: Batch, sheet: Sheet, names: tuple[str, ...]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Their values, and the cells that have them all. The batch is left computing just what they need."""
+    available = available_measures(batch.plan.program.latents)
+    inputs = {name: column_cells(batch, sheet, name) for name in names if not sources(name, available)}
+    outputs = [output for name in names for output in sources(name, available)]
+    batch.plan = batch.request.with_outputs(batch.plan, outputs or ["shannon"])
+    inputs |= read(names, batch.collect(Arrays))
+    usable = ~sheet.padding
+    for values in inputs.values():
+        usable = usable & np.isfinite(values).reshape(*usable.shape, -1).all(axis=-1)
+    if not usable.any():
+        raise InputError(f"The response model reads {listed(names)}, which no trial has values for.")
+    return inputs, usable
 
 
 def _refuse_sweeps(parameters: Parameters, sequences: Sequences | None = None) -> None:
@@ -161,11 +179,13 @@ def _observer(batch: Batch, sheet: Sheet, chooses: bool) -> Observer:
         setup = batch.lanes.setup(np.flatnonzero(~sheet.padding.all(axis=1))[:1])
         model = Trial(plan.program, setup.constants, setup.arguments).model
         periods = {name: float(model.value(slot).ravel()[0]) for name, slot in plan.periods.items()}
+        periods |= {name.removesuffix(BEFORE) + LAST: turn for name, turn in periods.items()}
     observation = next(name for name in plan.program.observation_arguments if name in sequences.columns)
     outcomes = pd.Series(sequences.trials[observation].values.ravel(), dtype=float)
     return Observer(
         plan,
         chooses or bool(choice_arguments(sequences, plan)),
+        type(batch.request.rule).prepare is not Rule.prepare,
         periods,
         float(np.nan_to_num(outcomes.std())) or 1.0,
         sequences.categories.get(observation),

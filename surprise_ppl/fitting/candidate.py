@@ -1,6 +1,6 @@
 """An observer, a rule and a response model, with one name for each of their parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -44,8 +44,8 @@ class Candidate:
                 low, high = self.rule.ranges()[name]
                 if limits(prior)[0] < low or limits(prior)[1] > high:
                     raise InputError(
-                        f"{self.rule.requirement(name)}, but its prior, a {type(prior).__name__}, allows other "
-                        f"values. Try {'LogNormal' if np.isinf(high) else 'Beta'}."
+                        f"{self.rule.requirement(name)}, but its prior, a {type(prior).__name__}, allows "
+                        f"other values. Try {'LogNormal' if np.isinf(high) else 'Beta'}."
                     )
 
     @property
@@ -70,6 +70,16 @@ class Candidate:
     @property
     def priors(self) -> dict[str, Distribution]:
         return {name: value for name, value in self.values.items() if isinstance(value, Distribution)}
+
+    def own_share(self, options: Mapping[str, Any], rivals: Iterable["Candidate"]) -> dict[str, Any]:
+        """The options of `fit`, without what they say of parameters that only its rivals have."""
+        foreign = {name for rival in rivals for name in rival.addresses} - self.addresses.keys()
+        return {
+            key: {name: own for name, own in value.items() if name not in foreign}
+            if key in ("pooling", "effects", "spreads") and isinstance(value, Mapping)
+            else value
+            for key, value in options.items()
+        }
 
     def with_values(self, values: Mapping[str, Any]) -> "Candidate":
         new: dict[Owner, dict[str, Any]] = {owner: {} for owner in self._groups}

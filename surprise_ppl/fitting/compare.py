@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp
 
@@ -14,6 +15,7 @@ from surprise_ppl.sampling.montecarlo.doubts import voiced
 
 MODEL = "model"
 _GREATEST_PARETO_K = 0.7
+_LEVEL = 1e-4  # nats
 _AT_ONCE = 2000  # responses
 _FORMULAS = {
     "elpd": "expected log predictive density of what is left out, by Pareto-smoothed importance sampling",
@@ -33,7 +35,7 @@ _FORMULAS = {
 
 
 def compare(fits: Mapping[str, xr.DataTree], *, leave_out: str = "trial") -> xr.Dataset:
-    """Leave-one-out cross-validation by ArviZ's Pareto-smoothed importance sampling, with the best model first.
+    """Leave-one-out cross-validation by ArviZ's Pareto-smoothed importance sampling, best model first.
 
     Only responses that every model scores are used. If the fits had a `holdout`, that is scored too.
 
@@ -56,17 +58,13 @@ def compare(fits: Mapping[str, xr.DataTree], *, leave_out: str = "trial") -> xr.
 
 def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     """The little of a fit that ranking needs."""
-    from arviz_stats.base import array_stats
-
-    pointwise, by = fit["log_likelihood"][RESPONSE], fit.attrs["by"]
+    pointwise, by = fit["log_likelihood"].to_dataset()[RESPONSE], fit.attrs["by"]
     dims = [str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", by)]
     if leave_out not in dims:
         raise InputError(f"`leave_out` can't be {leave_out!r}. {suggest(leave_out, dims)}")
     units = pointwise if leave_out == "trial" else _summed(pointwise, [by, leave_out])
-    parts = [
-        array_stats.loo(units[..., start : start + _AT_ONCE].values.astype(float), chain_axis=0, draw_axis=1)
-        for start in range(0, units.sizes[OBSERVATION], _AT_ONCE)
-    ]
+    values = units.values.reshape(-1, units.sizes[OBSERVATION])
+    parts = [_loo(values[:, start : start + _AT_ONCE].T) for start in range(0, values.shape[1], _AT_ONCE)]
     elpd, pareto_k, p_loo = (units[0, 0].copy(data=np.concatenate(part)) for part in zip(*parts, strict=True))
     draws = pointwise.sizes["chain"] * pointwise.sizes["draw"]
     unreliable = pareto_k > min(_GREATEST_PARETO_K, 1 - 1 / np.log10(draws))
@@ -77,13 +75,29 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
         "fitted": xr.Dataset(coords=pointwise[0, 0].coords),
     }
     if "held_out" in fit.children:
-        held = _summed(fit["held_out"][RESPONSE], [by, *(dim for dim in dims if dim != "trial")])
+        withheld = fit["held_out"].to_dataset()[RESPONSE]
+        held = _summed(withheld, [by, *(dim for dim in dims if dim != "trial")])
         joint = held[0, 0].copy(data=logsumexp(held.values, axis=(0, 1)) - np.log(draws))
         groups["held_out"] = joint.to_dataset(name="density")
-        groups["withheld"] = xr.Dataset(coords=fit["held_out"][RESPONSE][0, 0].coords)
+        groups["withheld"] = xr.Dataset(coords=withheld[0, 0].coords)
     tree = xr.DataTree.from_dict({name: group.drop_vars(["chain", "draw"]) for name, group in groups.items()})
     tree.attrs = {**fit.attrs, "leave_out": leave_out}
     return tree
+
+
+def _loo(log_likelihood: np.ndarray) -> np.ndarray:
+    """elpd, Pareto k and p_loo, from (observations, draws)."""
+    from arviz_stats.base import array_stats
+
+    values, draws = np.sort(log_likelihood).astype(float), log_likelihood.shape[1]
+    # Where no parameter matters, the weights have no tail to smooth, and ArviZ refuses them.
+    level = values[:, int(min(draws / 5, 3 * draws**0.5)) - 2] - values[:, 0] < _LEVEL
+    found = np.zeros((3, len(values)))
+    found[0, level] = np.log(draws) - logsumexp(-values[level], axis=1)
+    found[2, level] = logsumexp(values[level], axis=1) - np.log(draws) - found[0, level]
+    if not level.all():
+        found[:, ~level] = array_stats.loo(values[~level, None])
+    return found
 
 
 def _summed(pointwise: xr.DataArray, keys: list[str]) -> xr.DataArray:
@@ -122,8 +136,8 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
     described = {name: value.assign_attrs(formula=_FORMULAS[name]) for name, value in figures.items()}
     attrs = {"by": by, "leave_out": leave_out, "compared": elpd.sizes[OBSERVATION], "units": "nats"}
     doubts = [
-        f"For {name!r}, {count} of the {attrs['compared']:,} Pareto k are too great, so its elpd may be too high. "
-        "Fit with a `holdout` to be sure."
+        f"For {name!r}, {count} of the {attrs['compared']:,} Pareto k are too great, so its elpd may be "
+        "too high. Take more draws, or fit with a `holdout`."
         for name, count in figures["unreliable"].to_series().items()
         if count
     ]
@@ -136,13 +150,13 @@ def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
         pair = f"The fits {name!r} and {other_name!r}"
         if first.attrs["responses_digest"] != other.attrs["responses_digest"]:
             raise InputError(f"{pair} were made on different data, so their likelihoods can't be compared.")
-        held = [
-            fit["withheld"][OBSERVATION].values.tolist() if "withheld" in fit else []
+        held: list[list[int]] = [
+            fit["withheld"].to_dataset()[OBSERVATION].values.tolist() if "withheld" in fit else []
             for fit in (first, other)
         ]
         if held[0] != held[1]:
             raise InputError(f"{pair} hold out different responses. Give both the same `holdout`.")
-        masses = xr.align(*(fit["fitted"]["is_mass"] for fit in (first, other)))
+        masses = xr.align(*(fit["fitted"].to_dataset()["is_mass"] for fit in (first, other)))
         if (masses[0].values != masses[1].values).any():
             raise InputError(
                 f"{pair} can't be compared: one gives some responses a probability where the other gives a "
@@ -166,7 +180,7 @@ def _stacked(scored: Mapping[str, xr.DataTree], group: str) -> xr.Dataset:
 
 
 def _by_subject(values: xr.DataArray, by: str) -> xr.DataArray:
-    frame = values.to_pandas().T.groupby(values[by].values, sort=False).sum()
+    frame = pd.DataFrame(values.values.T).groupby(values[by].values, sort=False).sum()
     return xr.DataArray(
         frame.to_numpy().T, {MODEL: values[MODEL].values, by: frame.index.tolist()}, (MODEL, by)
     )

@@ -8,6 +8,7 @@ from surprise_ppl.fitting.posterior import TABLE_TOLERANCE, Posterior, Values
 from surprise_ppl.fitting.table import Table
 
 GREATEST_R_HAT, FEWEST_EFFECTIVE = 1.01, 400
+_APART = 1.05  # an R-hat that chance does not explain
 _LEAST_INFORMATION = 0.5
 
 
@@ -17,6 +18,9 @@ def diagnose(
     """The figures, and a sentence for each that is a cause for doubt."""
     sheet, priors = posterior.behaviour.sheet, posterior.behaviour.priors
     information = posterior.peak.information[:, : len(priors)].T
+    complete = np.array([[posterior.design.pooling[name] == "complete"] for name in priors])
+    pooled = (information / (1 - information)).sum(axis=1, keepdims=True)
+    information = np.where(complete, pooled / (1 + pooled), information)
     found = xr.Dataset(
         {"information": (("parameter", sheet.by), information)},
         {"parameter": list(priors), sheet.by: sheet.subjects},
@@ -28,18 +32,18 @@ def diagnose(
     doubts = []
     for name, weak in zip(priors, ~found["identified"].values, strict=True):
         learnt = posterior.behaviour.candidate.addresses[name].owner != "response"
-        if learnt and posterior.design.pooling[name] != "complete" and weak.any():
+        if learnt and weak.any():
             source = "population" if posterior.design.pooling[name] == "hierarchical" else "prior"
             doubts.append(
-                f"The data of {sheet.named(weak)} don't identify {name}, so the values there come mostly from "
-                f"the {source}."
+                f"The data of {sheet.named(weak)} don't identify {name}, so the values there come mostly "
+                f"from the {source}."
             )
     if isinstance(posterior.likelihood.learning, Table):
         found["table_error"] = sheet.by, (errors := posterior.table_error(values)), {"units": "nats"}
         if (rough := errors > TABLE_TOLERANCE).any():
             doubts.append(
-                f"The table misses the log-likelihood of {sheet.named(rough)} by up to {errors.max():.2g} nats, "
-                "as it jumps with the parameter. tabulate=False is exact, and much slower."
+                f"The table misses the log-likelihood of {sheet.named(rough)} by up to {errors.max():.2g} "
+                "nats, as it jumps with the parameter. tabulate=False is exact, and much slower."
             )
     if stats is None:
         if posterior.peak.moving.any():
@@ -66,18 +70,19 @@ def _mixing(draws: xr.Dataset) -> xr.Dataset:
 
 
 def _doubts_about(mixing: xr.Dataset) -> list[str]:
-    doubts, r_hat, size = [], mixing["r_hat"], mixing["ess_bulk"]
+    doubts, r_hat, size = [], mixing["r_hat"].to_series(), mixing["ess_bulk"].to_series()
     if divergences := int(mixing["divergences"]):
         doubts.append(
-            f"{divergences} draws diverged, so part of the posterior may be missed. Raise `target_accept`, or "
-            "give firmer priors."
+            f"{divergences} draws diverged, so part of the posterior may be missed. Raise `target_accept`, "
+            "or give firmer priors."
         )
     if r_hat.max() > GREATEST_R_HAT:
-        doubts.append(
-            f"The chains disagree: R-hat is {float(r_hat.max()):.3f} for {r_hat.idxmax().item()}. Take more draws."
-        )
+        cure = "Take more draws."
+        if r_hat.max() > _APART:
+            cure = (
+                "The posterior may have several peaks. Give a firmer prior, or pool a parameter completely."
+            )
+        doubts.append(f"The chains disagree: R-hat is {r_hat.max():.3f} for {r_hat.idxmax()}. {cure}")
     if size.min() < FEWEST_EFFECTIVE:
-        doubts.append(
-            f"The effective sample size is {float(size.min()):.0f} for {size.idxmin().item()}. Take more draws."
-        )
+        doubts.append(f"The effective sample size is {size.min():.0f} for {size.idxmin()}. Take more draws.")
     return doubts

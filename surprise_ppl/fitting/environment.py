@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,9 @@ from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.behaviour import Behaviour, column_cells
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.likelihood import Likelihood, Scanned
+from surprise_ppl.fitting.reading import read, sources
 from surprise_ppl.responses.base import RESPONSE
+from surprise_ppl.responses.readouts import BEFORE, LAST
 
 type Environment = Callable[..., Mapping[str, Any]]
 
@@ -79,61 +81,79 @@ class World:
         self,
         behaviour: Behaviour,
         likelihood: Likelihood,
-        standard: np.ndarray,
+        standard: Any,
         chosen: list[str],
         key: Array,
     ) -> dict[str, np.ndarray]:
         """The responses and what followed from them, as (sequence, trial, …). `chosen` copy the response."""
         scanned, scorer = likelihood.learning, likelihood.scorer
         assert isinstance(scanned, Scanned)
-        plan = scanned.plan
-        if late := [
-            n for n in plan.outputs if n in likelihood.typical and not n.endswith(("_before", "prediction"))
-        ]:
-            raise InputError(
-                f"A response that decides the outcome can't depend on {listed(late)}, which follows it."
-            )
-        setup, parameters = scanned.setup_at(standard[: len(scanned.priors)]), likelihood.parameters(standard)
-        made = list(dict.fromkeys([*self.example, *chosen]))
+        _require_foresight(scanned, likelihood)
+        plan, setup = scanned.plan, scanned.setup_at(standard[: len(scanned.priors)])
+        parameters, made = likelihood.parameters(standard), list(dict.fromkeys([*self.example, *chosen]))
         discrete = scorer.is_mass(np.full((1, 1), 0.5), np.full((1, 1), np.nan)).item()
-        read = {name: column_cells(behaviour.batch, behaviour.sheet, name) for name in self.columns}
 
         def react(key: Array, response: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
-            returned = seed(self.environment, key)(
-                response=response.astype(int) if discrete else response, **columns
-            )
-            return {
-                name: jnp.asarray(returned.get(name, response), float)
-                for name in dict.fromkeys([*made, RESPONSE])
-            }
+            given = response.astype(int) if discrete else response
+            returned = seed(self.environment, key)(response=given, **columns)
+            return {name: jnp.asarray(returned.get(name, response), float) for name in (*made, RESPONSE)}
 
         def advance(belief: Any, data: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
             belief, (outputs, _) = scan.advance(plan, setup, belief, {n: v[None] for n, v in data.items()})
             return belief, {name: jnp.moveaxis(values, -1, 0) for name, values in outputs.items()}
 
-        def step(state: Any, trial: Any) -> tuple[Any, dict[str, Array]]:
-            (belief, previous, carried), (key, data, inputs, columns) = state, trial
-            keys, data = jax.random.split(key, 1 + len(previous)), {**data, **carried}
-            unseen = {name: jnp.full_like(data[name], jnp.nan) for name in made}
-            known = {name: jnp.moveaxis(values, -1, 0)[:, None] for name, values in carried.items()}
-            inputs = {**inputs, **known, **advance(belief, data | unseen)[1]}
-            responses = scorer.draw(keys[0], {n: inputs[n] for n in likelihood.typical}, parameters, previous)
+        def foresee(belief: Any, data: Mapping[str, Array]) -> dict[str, Array]:
+            return advance(belief, {**data, **{name: jnp.full_like(data[name], jnp.nan) for name in made}})[1]
+
+        def step(state: _State, trial: Any) -> tuple[_State, dict[str, Array]]:
+            key, data, inputs, columns = trial
+            keys, data = jax.random.split(key, 1 + len(state.response)), {**data, **state.carried}
+            known = {name: jnp.moveaxis(values, -1, 0)[:, None] for name, values in state.carried.items()}
+            inputs = {**inputs, **known, **foresee(state.belief, data), **state.last}
+            responses = scorer.draw(
+                keys[0], {n: inputs[n] for n in scanned.names}, parameters, state.response
+            )
             new = jax.vmap(react)(keys[1:], responses[:, 0], columns)
             data |= {name: jnp.moveaxis(new[name], 0, -1) for name in made}
-            return (
-                advance(belief, data)[0],
-                responses,
-                dict.fromkeys(carried, data.get(plan.previous_of)),
-            ), new
+            belief, outputs = advance(state.belief, data)
+            last = {name: outputs[name.removesuffix(LAST)] for name in state.last}
+            return _State(belief, responses, dict.fromkeys(state.carried, data[plan.previous_of]), last), new
 
-        carried = {PREVIOUS: scanned.trials[PREVIOUS][0]} if plan.previous_of else {}
+        prior, first = (
+            scan.begin(plan, setup)[0],
+            {name: values[0] for name, values in scanned.trials.items()},
+        )
+        lagged = [name for name in scanned.names if len(sources(name, plan.outputs)) > 1]
+        start = _State(
+            prior,
+            likelihood.previous[:, :1],
+            {PREVIOUS: first[PREVIOUS]} if plan.previous_of else {},
+            read(lagged, foresee(prior, first)) if lagged else {},
+        )
         trials = (
             jax.random.split(key, behaviour.usable.shape[1]),
             dict(scanned.trials),
             {name: values.swapaxes(0, 1)[:, :, None] for name, values in likelihood.typical.items()},
-            {name: values.swapaxes(0, 1) for name, values in read.items()},
+            {
+                name: column_cells(behaviour.batch, behaviour.sheet, name).swapaxes(0, 1)
+                for name in self.columns
+            },
         )
-        start = scan.begin(plan, setup)[0], likelihood.previous[:, :1], carried
-        return {
-            n: np.asarray(values).swapaxes(0, 1) for n, values in jax.lax.scan(step, start, trials)[1].items()
-        }
+        return {n: np.asarray(v).swapaxes(0, 1) for n, v in jax.lax.scan(step, start, trials)[1].items()}
+
+
+class _State(NamedTuple):
+    belief: Any
+    response: Array
+    carried: Mapping[str, Array]  # the observer's `previous`
+    last: Mapping[str, Array]
+
+
+def _require_foresight(scanned: Scanned, likelihood: Likelihood) -> None:
+    read_outputs = [name for name in scanned.names if name in scanned.plan.outputs]
+    if late := [name for name in read_outputs if name != "prediction" and not name.endswith(BEFORE)]:
+        raise InputError(
+            f"A response that decides the outcome can't depend on {listed(late)}, which follows it."
+        )
+    if likelihood.centring:
+        raise InputError("With an environment, a predictor's mean is not known in time. Give centre=False.")

@@ -90,7 +90,7 @@ def fit(
         dataset = read_data(candidate, data, options)
         if RESPONSE not in dataset:
             raise InputError(
-                f"The data have no variable {RESPONSE!r}. Name the column that holds people's responses, as in "
+                f"The data have no variable {RESPONSE!r}. Name the column that holds the responses, as in "
                 f'columns={{"response": ...}}. {suggest(RESPONSE, dataset.data_vars)}'
             )
         behaviour = Behaviour.of(candidate, dataset, options)
@@ -113,7 +113,7 @@ def fit(
             points = effort.rng("laplace").standard_normal((effort.draws, posterior.size))
         values = posterior.placed(points)
         groups["posterior"] = labelled(posterior, values, effort.chains)
-        groups |= tree.response_groups(posterior, values, effort.chains, seed, progress)
+        groups |= tree.response_groups(posterior, values, effort.chains, effort.rng("predictive"), progress)
         central = values.coefficients if method == "nuts" else posterior.peak.coefficients[None]
         groups |= {"estimates": estimates(posterior, central), "fixed": tree.fixed_group(behaviour)}
         groups["diagnostics"], doubts = diagnose(

@@ -25,13 +25,13 @@ def fitted(fit: xr.DataTree) -> dict[str, Any]:
     owned: dict[str, dict[str, Any]] = {"rule": {}, "observer": {}, "response": {}}
     for variable in (*fit["estimates"].data_vars.values(), *fit["fixed"].data_vars.values()):
         single = variable.size == 1
-        owned[variable.attrs["owner"]][variable.attrs["argument"]] = variable.item() if single else variable
+        owned[variable.attrs["owner"]][variable.attrs["argument"]] = (
+            variable.item() if single else variable.squeeze(drop=True)
+        )
     for name, entry in json.loads(fit["fixed"].attrs["values"]).items():
         value = entry["value"]
         if isinstance(value, dict) and entry["owner"] != "response":
-            raise InputError(
-                f"A fit can't keep {name}, which is not a number. Build the rule and `params` from fit['estimates']."
-            )
+            raise InputError(f"A fit can't keep {name}, which is not a number. Use fit['estimates'] instead.")
         owned[entry["owner"]][entry["argument"]] = fixed(value) if isinstance(value, list) else value
     kinds = {kind.__name__: kind for kind in _descendants(Rule)}
     if fit.attrs["rule"] not in kinds:
@@ -42,7 +42,7 @@ def fitted(fit: xr.DataTree) -> dict[str, Any]:
     return {"rule": rule, "params": owned["observer"], "reference": fit.attrs["reference"]}
 
 
-def _descendants(kind: type) -> Iterator[type]:
+def _descendants(kind: type[Rule]) -> Iterator[type[Rule]]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)

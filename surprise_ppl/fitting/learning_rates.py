@@ -26,7 +26,7 @@ def learning_rates(
     period: float | None = None,
     by: str = "subject",
 ) -> xr.Dataset:
-    """The slope of the change in a report on the error that came between, by error size and by trials since a change.
+    """The slope of a report's change on its error, by the error's size and by trials since a change.
 
     Slopes pass through the origin, and are found for each subject and then averaged. Noise in a report raises
     them, so set people beside `simulate`'s responses, which have that noise too.

@@ -6,7 +6,7 @@ gives the whole Jacobian, with no history stored, and costs a fraction of revers
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,11 @@ from surprise_ppl.drivers.trajectory import run_lanes
 from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.candidate import Address
 from surprise_ppl.fitting.priors import Prior
+from surprise_ppl.fitting.reading import read
 from surprise_ppl.numerics.lanes import held
 from surprise_ppl.responses.base import Scorer
 
-
-def static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+STATIC = {"static": True}
 
 
 class Learning(Protocol):
@@ -38,8 +37,9 @@ class Scanned:
     setup: Setup
     trials: Mapping[str, Array]
     priors: tuple[Prior, ...]
-    addresses: tuple[Address, ...] = static()
-    plan: Plan = static()
+    addresses: tuple[Address, ...] = dataclasses.field(metadata=STATIC)
+    plan: Plan = dataclasses.field(metadata=STATIC)
+    names: tuple[str, ...] = dataclasses.field(metadata=STATIC)  # of the response model's inputs
 
     def setup_at(self, standard: Array) -> Setup:
         of_rule, arguments = dict[str, Array](), dict(self.setup.arguments)
@@ -48,7 +48,22 @@ class Scanned:
         return self.setup._replace(rule=dataclasses.replace(self.setup.rule, **of_rule), arguments=arguments)
 
     def outputs(self, standard: Array) -> dict[str, Array]:
-        return run_lanes(self.plan, self.setup_at(standard), self.trials)[0]
+        return read(self.names, run_lanes(self.plan, self.setup_at(standard), self.trials)[0])
+
+
+class _Centring(NamedTuple):
+    shares: Array  # each cell's weight in its subject's mean
+    subject_of: Array
+
+    @classmethod
+    def of(cls, behaviour: Behaviour) -> "_Centring":
+        sheet, cells = behaviour.sheet, behaviour.answered
+        counts = np.maximum(sheet.by_subject(cells), 1)
+        return cls(jnp.asarray(cells / counts[sheet.subject_of, None]), jnp.asarray(sheet.subject_of))
+
+    def __call__(self, values: Array) -> Array:
+        sums = held(jnp.where(self.shares > 0, self.shares * values, 0)).sum(axis=1)
+        return values - jax.ops.segment_sum(sums, self.subject_of, len(sums))[self.subject_of, None]
 
 
 @jax.tree_util.register_dataclass
@@ -58,14 +73,15 @@ class Likelihood:
 
     learning: Learning
     typical: Mapping[str, Array]  # the inputs at the priors' medians, with a harmless value where unusable
-    usable: Array
-    counted: Array  # the responses that the fit sees
+    usable: Any
+    counted: Any  # the responses that the fit sees
+    centring: _Centring | None
     prepared: Any
-    previous: Array
-    fixed: Mapping[str, Array]
+    previous: Any
+    fixed: Mapping[str, Any]
     priors: tuple[Prior, ...]  # of the response model
-    arguments: tuple[str, ...] = static()
-    scorer: Scorer = static()
+    arguments: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    scorer: Scorer = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def of(cls, behaviour: Behaviour, counted: np.ndarray) -> "Likelihood":
@@ -82,10 +98,11 @@ class Likelihood:
         middling = np.quantile(pilot.given, 0.5, method="lower") if pilot.given.size else 1.0
         responses = np.where(behaviour.scored, pilot.responses, middling)
         likelihood = cls(
-            Scanned(batch.lanes.setup(), trials, tuple(learnt.values()), tuple(learnt), plan),
+            Scanned(batch.lanes.setup(), trials, tuple(learnt.values()), tuple(learnt), plan, tuple(typical)),
             typical,
             usable,
             counted,
+            _Centring.of(behaviour) if behaviour.candidate.response.centres_inputs else None,
             behaviour.scorer.prepared(responses, pilot.previous),
             pilot.previous,
             behaviour.fixed,
@@ -97,10 +114,14 @@ class Likelihood:
 
     def inputs(self, standard: Array) -> dict[str, Array]:
         learnt = standard[: len(standard) - len(self.priors)]
-        return {
-            **self.typical,
-            **(_outputs(self.learning, self.typical, self.usable, learnt) if len(learnt) else {}),
-        }
+        return self.completed(
+            _outputs(self.learning, self.typical, self.usable, learnt) if len(learnt) else {}
+        )
+
+    def completed(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """What the response model reads, given the observer's outputs."""
+        inputs = {name: outputs.get(name, values) for name, values in self.typical.items()}
+        return {name: self.centring(values) for name, values in inputs.items()} if self.centring else inputs
 
     def parameters(self, standard: Array) -> dict[str, Array]:
         own = zip(self.arguments, self.priors, standard[len(standard) - len(self.priors) :], strict=True)
@@ -126,7 +147,7 @@ def _spread(by_cell: Any, like: Any) -> Any:
 
 def _where_usable(learning: Learning, typical: Mapping[str, Array], usable: Array, standard: Array) -> Any:
     outputs = learning.outputs(standard)
-    return {n: jnp.where(_spread(usable, v), v, typical[n]) for n, v in outputs.items() if n in typical}
+    return {n: jnp.where(_spread(usable, v), v, typical[n]) for n, v in outputs.items()}
 
 
 _outputs = jax.custom_jvp(_where_usable)
@@ -134,11 +155,11 @@ _outputs = jax.custom_jvp(_where_usable)
 
 @_outputs.defjvp
 def _in_forward_mode(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    *constants, standard = primals
+    learning, typical, usable, standard = primals
 
     def along(direction: Array) -> Any:
         seed = jnp.broadcast_to(direction[:, None], standard.shape)
-        return jax.jvp(lambda values: _where_usable(*constants, values), (standard,), (seed,))
+        return jax.jvp(lambda values: _where_usable(learning, typical, usable, values), (standard,), (seed,))
 
     directions = jnp.eye(len(standard))
     if len(standard) == 1:

@@ -46,6 +46,7 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
         valid = np.isfinite(values) & np.isfinite(slopes).all(axis=1)
         return np.where(valid, values, -np.inf), np.where(valid[:, None], slopes, np.nan)
 
+    population = jax.device_put(population)
     progress("Finding the peak", 0, _MOST_STEPS)
     point = _start(evaluate, population, sheet)
     values, slopes = evaluate(point)
@@ -82,7 +83,7 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
 
 
 def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndarray:
-    """The best of a few values for each coefficient in turn, so that a lesser peak does not trap a subject."""
+    """The best of a few values for each coefficient in turn, lest a lesser peak trap a subject."""
     point = np.zeros(population.loadings.shape[:2])
     best = evaluate(point)[0]
     for row in reversed(range(len(population.weights))):
@@ -97,7 +98,7 @@ def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndar
     if not np.isfinite(best).all():
         raise InputError(
             f"The responses of {sheet.named(~np.isfinite(best))} are impossible under the model, or their "
-            "likelihood has no gradient, at every value that was tried. Check the response model and the priors."
+            "likelihood has no gradient, at every value that was tried. Check the model and its priors."
         )
     return point
 

@@ -17,7 +17,7 @@ from jax import Array
 
 from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.design import Design, Term, require_fitted
-from surprise_ppl.fitting.likelihood import static
+from surprise_ppl.fitting.likelihood import STATIC
 from surprise_ppl.fitting.priors import Prior
 from surprise_ppl.fitting.sheet import Sheet
 from surprise_ppl.responses.base import limits
@@ -33,8 +33,8 @@ class Population:
     shared: tuple[Prior, ...]
     spreads: tuple[Prior, ...]  # on the unconstrained scale
     unpooled: tuple[Prior, ...]
-    hierarchical_rows: tuple[int, ...] = static()
-    unpooled_rows: tuple[int, ...] = static()
+    hierarchical_rows: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    unpooled_rows: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def of(
@@ -58,7 +58,7 @@ class Population:
 
         hierarchical = design.rows_with("hierarchical")
         require_fitted(spreads or {}, [rows[row].parameter for row in hierarchical], "spreads")
-        population = cls(
+        return cls(
             sheet.subject_of,
             weights,
             loadings,
@@ -69,7 +69,6 @@ class Population:
             tuple(hierarchical),
             tuple(design.rows_with("none")),
         )
-        return jax.device_put(population)
 
     @property
     def own_rows(self) -> np.ndarray:
@@ -107,18 +106,19 @@ class Population:
         values = [coefficients[:, row] for row in self.unpooled_rows]
         return sum(p.log_density(v) + v**2 / 2 for p, v in zip(self.unpooled, values, strict=True))
 
-    def draw(self, key: Array) -> tuple[Array, Array]:
-        """The hyper vector and the coefficients, from the prior."""
-        keys = iter(jax.random.split(key, 1 + self.hyper_size + len(self.unpooled)))
-        hyper = jnp.array([prior.draw(next(keys), ()) for prior in (*self.shared, *self.spreads)])
-        subjects = len(self.loadings)
-        unpooled = [prior.draw(next(keys), (subjects, 1)) for prior in self.unpooled]
-        deviations = jnp.hstack([jax.random.normal(next(keys), (subjects, len(self.spreads))), *unpooled])
-        return hyper, self.coefficients(hyper, deviations)
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Hyper vectors and deviations from the prior."""
+        shape = (count, len(self.loadings))
+        hyper = np.array([prior.draw(rng, (count,)) for prior in (*self.shared, *self.spreads)])
+        deviations = [rng.standard_normal(shape) for _ in self.spreads]
+        deviations += [prior.draw(rng, shape) for prior in self.unpooled]
+        return hyper.reshape(self.hyper_size, count).T, np.reshape(deviations, (-1, *shape)).transpose(
+            1, 2, 0
+        )
 
 
 def _variation(prior: Prior) -> float:
-    """How far subjects and conditions are expected to differ. A firm prior for the median says nothing of that."""
+    """How far subjects and conditions may differ, of which a firm prior for the median says nothing."""
     return prior.width if prior.is_plain else max(prior.width, 1.0)
 
 

@@ -79,13 +79,14 @@ class Posterior:
 
     @property
     def target(self) -> Target:
-        return Target(self.likelihood, self.population, jax.device_put(self.peak.laplace))
+        return Target(self.likelihood, *jax.device_put((self.population, self.peak.laplace)))
 
     def placed(self, points: np.ndarray) -> Values:
         return Values(*jax.device_get(jitted(_placed)(self.peak.laplace, self.population, points)))
 
-    def from_prior(self, count: int, key: Array) -> Values:
-        return Values(*jax.device_get(jitted(_from_prior)(self.population, jax.random.split(key, count))))
+    def from_prior(self, count: int, rng: np.random.Generator) -> Values:
+        hyper, deviations = self.population.draw(rng, count)
+        return Values(hyper, np.asarray(jitted(_coefficients)(self.population, hyper, deviations)))
 
     def table_error(self, values: Values) -> np.ndarray:
         """For each subject, the sd over draws of the exact log-likelihood less the tabulated one."""
@@ -100,18 +101,17 @@ class Posterior:
         self,
         values: Values,
         cells: Any,
-        key: Array | None = None,
+        rng: np.random.Generator | None = None,
         stage: str = "",
         progress: Progress = silent,
     ) -> np.ndarray:
-        """(draws, cells): the log-likelihood or, given a key, new responses."""
+        """(draws, cells): the log-likelihood or, given `rng`, new responses."""
         count = len(values.coefficients)
-        keys = jax.random.split(jax.random.key(0) if key is None else key, (count + _DRAWS_AT_ONCE))
-        keys = np.asarray(jax.random.key_data(keys))
+        keys = (rng or np.random.default_rng(0)).integers(2**62, size=count + _DRAWS_AT_ONCE)
         parts = [np.arange(start, start + _DRAWS_AT_ONCE) for start in range(0, count, _DRAWS_AT_ONCE)]
         items = [(values.coefficients.take(part, axis=0, mode="clip"), keys[part]) for part in parts]
         run = compiled(
-            _at_cells, self.likelihood, self.population, jax.device_put(cells), key is not None, items[0]
+            _at_cells, self.likelihood, self.population, jax.device_put(cells), rng is not None, items[0]
         )
         return np.concatenate(in_threads(run, items, stage, progress))[:count]
 
@@ -121,22 +121,21 @@ def _placed(laplace: Laplace, population: Population, points: Array) -> Any:
     return jax.lax.map(lambda point: laplace.placed(population, point)[:2], points)
 
 
-def _from_prior(population: Population, keys: Array) -> Any:
-    return jax.vmap(population.draw)(keys)
+def _coefficients(population: Population, hyper: Array, deviations: Array) -> Array:
+    return jax.vmap(population.coefficients)(hyper, deviations)
 
 
 def _gap(likelihood: Likelihood, standard: Array, exact: Mapping[str, Array]) -> Array:
-    tabulated = likelihood.inputs(standard)
     first, second = (
         likelihood.scorer.log_density(inputs, likelihood.parameters(standard), likelihood.prepared)
-        for inputs in (tabulated | {n: v for n, v in exact.items() if n in tabulated}, tabulated)
+        for inputs in (likelihood.completed(exact), likelihood.inputs(standard))
     )
     return jax.numpy.where(likelihood.counted, first - second, 0)
 
 
 def _at_cells(likelihood: Likelihood, population: Population, cells: Any, drawn: Array, draws: Any) -> Array:
     def one(draw: Any) -> Array:
-        standard, key = population.by_sequence(draw[0]), jax.random.wrap_key_data(draw[1])
+        standard, key = population.by_sequence(draw[0]), jax.random.key(draw[1])
         return likelihood.cells(standard, drawn, key)[cells].astype("float32")
 
     return jax.lax.map(one, draws)

@@ -1,6 +1,7 @@
 """A prior, with coordinates in which it is about a unit Gaussian."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class Prior:
         if distribution.shape() or distribution.support.is_discrete:
             raise InputError(f"The prior of {name}, a {kind}, must be over one continuous number.")
         try:
-            draws = np.asarray(_unconstrained_draws(distribution))
+            draws = np.asarray(_unconstrained_draws(distribution, np.int64(0)))
         except NotImplementedError:
             raise InputError(
                 f"The prior of {name}, a {kind}, can't be drawn from. Give a proper one."
@@ -50,10 +51,11 @@ class Prior:
         value = transform(unconstrained)
         return self.distribution.log_prob(value) + transform.log_abs_det_jacobian(unconstrained, value)
 
-    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        """Standard values."""
-        values = self.distribution.sample(key, shape)
-        return (biject_to(self.distribution.support).inv(values) - self.centre) / self.width
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Standard values. They come in batches of one size, so that nothing more is compiled."""
+        seeds = rng.integers(2**62, size=math.ceil(math.prod(shape) / _DRAWS))
+        draws = np.concatenate([_unconstrained_draws(self.distribution, seed) for seed in seeds])
+        return (draws[: math.prod(shape)].reshape(shape) - self.centre) / self.width
 
     @property
     def is_plain(self) -> bool:
@@ -62,5 +64,5 @@ class Prior:
 
 
 @jax.jit
-def _unconstrained_draws(distribution: Distribution) -> Array:
-    return Prior(distribution, 0.0, 1.0).draw(jax.random.key(0), (_DRAWS,))
+def _unconstrained_draws(distribution: Distribution, seed: Array) -> Array:
+    return biject_to(distribution.support).inv(distribution.sample(jax.random.key(seed), (_DRAWS,)))

@@ -49,9 +49,9 @@ def recover(
         fitting: Passed to `fit`.
 
     Returns:
-        Each subject's `truth`, `estimate`, `lower` and `upper`; each parameter's `correlation`, `bias`, `rmse`
-        and `coverage`, on its unconstrained `scale`; and with several candidates the `confusion`: the share of
-        each model's subjects that each `winner` predicts best.
+        Each subject's `truth`, `estimate`, `lower` and `upper`; each parameter's `correlation`, `bias`,
+        `rmse` and `coverage`, on its unconstrained `scale`; and with several candidates the `confusion`: the
+        share of each model's subjects that each `winner` predicts best.
     """
     if not (isinstance(interval, float) and 0 < interval < 1):
         raise InputError(f"`interval` must be between 0 and 1, such as 0.9, not {interval!r}.")
@@ -67,7 +67,7 @@ def recover(
     found, wins, doubts = [], [], []
     for number, (source, candidate) in enumerate(candidates.items()):
         own_seed = int(np.random.default_rng([seed, number]).integers(2**32))
-        settings = {
+        settings: dict[str, Any] = {
             "truth": truths[source],
             "subjects": subjects,
             "environment": environment,
@@ -80,9 +80,9 @@ def recover(
                 result = fit(
                     data=simulated,
                     **vars(other),
-                    **fitting,
+                    **other.own_share(fitting, candidates.values()),
                     seed=seed,
-                    progress=lambda stage, *steps, title=title: report(f"{title}: {stage.lower()}", *steps),  # type: ignore[misc]
+                    progress=lambda stage, *steps, title=title: report(f"{title}: {stage.lower()}", *steps),
                 )
             if name == source:
                 found.append(_parameters(result, simulated, interval))
@@ -93,13 +93,15 @@ def recover(
             won = ranked(scored)[0]["subjects_won"].sel({MODEL: list(candidates)}).values
             wins.append(won / won.sum())
     names = list(dict.fromkeys(name for part in found for name in part["parameter"].values.tolist()))
-    result = xr.concat([part.reindex(parameter=names) for part in found], MODEL).assign_coords(
+    recovery = xr.concat([part.reindex(parameter=names) for part in found], MODEL).assign_coords(
         {MODEL: list(candidates)}
     )
-    result["scale"] = result["scale"].fillna("").astype(str)
+    recovery["scale"] = recovery["scale"].fillna("").astype(str)
     if wins:
-        result["confusion"] = xr.DataArray(wins, {MODEL: list(candidates), "winner": list(candidates)})
-    return result.assign_attrs(interval=interval, by=fitting.get("by") or "subject", warnings=voiced(doubts))
+        recovery["confusion"] = xr.DataArray(wins, {MODEL: list(candidates), "winner": list(candidates)})
+    return recovery.assign_attrs(
+        interval=interval, by=fitting.get("by") or "subject", warnings=voiced(doubts)
+    )
 
 
 def _candidates(model: Model, rule: Any, params: Any, response: Response) -> dict[str, Candidate]:
@@ -135,7 +137,7 @@ def _parameters(result: xr.DataTree, simulated: xr.Dataset, interval: float) -> 
     for name, estimate in result["estimates"].data_vars.items():
         if f"{TRUE}{name}" not in simulated:
             continue
-        lower, upper = result["posterior"][name].quantile(
+        lower, upper = result["posterior"][str(name)].quantile(
             [0.5 - interval / 2, 0.5 + interval / 2], SAMPLE_DIMS
         )
         values = {"truth": simulated[f"{TRUE}{name}"], "estimate": estimate, "lower": lower, "upper": upper}

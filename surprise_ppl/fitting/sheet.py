@@ -81,7 +81,7 @@ class Sheet:
     def cells(self, variable: xr.Variable) -> np.ndarray:
         """As (sequence, trial, …)."""
         own = {dim: size for dim, size in variable.sizes.items() if dim not in self.frame}
-        values = variable.to_base_variable().set_dims({**self.frame, **own}).values  # type: ignore[dict-item]
+        values = variable.to_base_variable().set_dims({**self.frame, **own}).values
         return values.reshape(math.prod(self.sizes.values()), *values.shape[len(self.sizes) :])
 
     def column(self, name: str, purpose: str, others: Collection[str] = ()) -> xr.DataArray:

@@ -73,7 +73,7 @@ def simulate(
         world = None if environment is None else World.of(environment, candidate, dataset)
         dataset = world.with_placeholders(dataset) if world else dataset
         behaviour = Behaviour.of(candidate, dataset, options, chooses=bool(world))
-        result = _simulated(behaviour, dataset, world, jax.random.key(seed))
+        result = _simulated(behaviour, dataset, world, np.random.default_rng(seed))
         if world:  # what the environment returned is checked as any data would be
             Behaviour.of(behaviour.candidate, result, options, chooses=True)
     return result
@@ -102,20 +102,21 @@ def _in_turn(candidate: Candidate, dataset: xr.Dataset, by: str, count: int) -> 
     return candidate.with_values(cycled), dataset.sel({by: labels}).assign_coords(numbers)
 
 
-def _simulated(behaviour: Behaviour, dataset: xr.Dataset, world: World | None, key: Array) -> xr.Dataset:
+def _simulated(
+    behaviour: Behaviour, dataset: xr.Dataset, world: World | None, rng: np.random.Generator
+) -> xr.Dataset:
     sheet, priors, response = behaviour.sheet, behaviour.priors, behaviour.candidate.response
     chosen = choice_arguments(behaviour.batch.sequences, behaviour.batch.plan)
-    if not world and (chosen or (isinstance(response, Choice) and response.arms)):
+    if not world and behaviour.needs_environment:
+        through = f", through {listed(chosen)}" if chosen else ""
         raise InputError(
-            f"What the observer sees depends on the response{f', through {listed(chosen)}' * bool(chosen)}, so "
-            "real outcomes can't be replayed. Give an `environment` that makes them from each simulated response."
+            f"What the observer sees depends on the response{through}, so real outcomes can't be replayed. "
+            "Give an `environment` that makes them from each simulated response."
         )
-    key, *keys = jax.random.split(key, 1 + len(priors))
-    drawn = np.array(
-        [prior.draw(own, (len(sheet.subjects),)) for prior, own in zip(priors.values(), keys, strict=True)]
-    )
+    drawn = np.array([prior.draw(rng, (len(sheet.subjects),)) for prior in priors.values()])
+    key = jax.random.key(rng.integers(2**62))
     standard = drawn.reshape(len(priors), len(sheet.subjects))[:, sheet.subject_of]
-    wanted = behaviour.scored if behaviour.scored.any() else behaviour.usable
+    wanted = behaviour.answered
     likelihood = Likelihood.of(behaviour, wanted)
     if world:
         wanted, made = ~sheet.padding, world.run(behaviour, likelihood, standard, chosen, key)
@@ -132,7 +133,7 @@ def _simulated(behaviour: Behaviour, dataset: xr.Dataset, world: World | None, k
         columns[name]: _variable(sheet, name, values, wanted, labels.get(name))
         for name, values in made.items()
     }
-    true = {
+    true: dict[str, Any] = {
         name: value
         for name, value in behaviour.candidate.values.items()
         if isinstance(value, Real | xr.DataArray)

@@ -1,7 +1,8 @@
-"""The observer's outputs as a spline in its one fitted parameter, for engines too slow to run at every step."""
+"""The observer's outputs as a spline in one parameter, for engines too slow to run at every step."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,8 @@ _REACH = float(np.arcsinh(10.0))  # knots are even in arcsinh of the standard va
 class Table:
     """Arrays are (sequences, knots, trials, …), and slopes are per interval. It is flat beyond the ends."""
 
-    values: Mapping[str, Array]
-    slopes: Mapping[str, Array]
+    values: Mapping[str, Any]
+    slopes: Mapping[str, Any]
 
     @classmethod
     def of(

@@ -1,11 +1,9 @@
 """A fit in ArviZ's layout. Responses lie along one dimension, `observation`, which leaves out the missing."""
 
-import dataclasses
 import hashlib
 import json
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
@@ -24,7 +22,7 @@ _PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
 
 
 def response_groups(
-    posterior: Posterior, values: Values, chains: int, seed: int, progress: Progress
+    posterior: Posterior, values: Values, chains: int, rng: np.random.Generator, progress: Progress
 ) -> dict[str, xr.Dataset]:
     behaviour, draws = posterior.behaviour, len(values.hyper) // chains
     cells = behaviour.sheet.in_order(behaviour.scored)
@@ -38,9 +36,8 @@ def response_groups(
             {RESPONSE: ((*SAMPLE_DIMS, OBSERVATION), array.reshape(chains, len(draws), -1))}, coords
         )
 
-    keys = jax.random.split(jax.random.key(seed), 3)
     prior, kept = (
-        posterior.from_prior(_PRIOR_DRAWS, keys[0]),
+        posterior.from_prior(_PRIOR_DRAWS, rng),
         np.arange(0, draws, -(-len(values.hyper) // _PREDICTIVE_DRAWS)),
     )
     thinned = Values(*(part[(draws * np.arange(chains)[:, None] + kept).ravel()] for part in values))
@@ -48,9 +45,9 @@ def response_groups(
     pointwise = posterior.at_cells(values, cells, None, "Scoring", progress)
     groups = {
         "log_likelihood": group(pointwise, chains, np.arange(draws)),
-        "posterior_predictive": group(posterior.at_cells(thinned, cells, keys[1]), chains, kept),
+        "posterior_predictive": group(posterior.at_cells(thinned, cells, rng), chains, kept),
         "prior": labelled(posterior, prior, 1),
-        "prior_predictive": group(posterior.at_cells(few, cells, keys[2]), 1, np.arange(_PREDICTIVE_DRAWS)),
+        "prior_predictive": group(posterior.at_cells(few, cells, rng), 1, np.arange(_PREDICTIVE_DRAWS)),
         "observed_data": observed.isel({OBSERVATION: counted}),
     }
     return (
@@ -61,7 +58,7 @@ def response_groups(
 
 
 def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.Dataset:
-    """Observations are numbered among all responses, so that fits which score different ones still line up."""
+    """Observations are numbered among all responses, so fits that score different ones line up."""
     sheet, responses = behaviour.sheet, behaviour.responses
     given = sheet.in_order(~np.isnan(responses))
     number = np.zeros(responses.shape, int)
@@ -78,7 +75,7 @@ def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.
 
 
 def fixed_group(behaviour: Behaviour) -> xr.Dataset:
-    """The parameters that were not fitted. Those that are not arrays of numbers are JSON in its attributes."""
+    """The parameters that were not fitted. Those without dimensions are JSON in its attributes."""
     candidate, variables, plain = behaviour.candidate, {}, {}
     for name, value in candidate.values.items():
         address = candidate.addresses[name]
@@ -91,9 +88,8 @@ def fixed_group(behaviour: Behaviour) -> xr.Dataset:
             variables[name].attrs = address._asdict()
         else:
             plain[name] = {**address._asdict(), "value": value.value if isinstance(value, fixed) else value}
-    fields = [field.name for field in dataclasses.fields(candidate.rule)]
-    for name in set(fields) - set(candidate.rule.parameters):
-        plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": getattr(candidate.rule, name)}
+    for name, value in candidate.rule.options.items():
+        plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": value}
     return xr.Dataset(variables, attrs={"values": json.dumps(plain, default=_plain)})
 
 
@@ -110,6 +106,7 @@ def attributes(behaviour: Behaviour) -> dict[str, Any]:
         "rule": type(candidate.rule).__name__,
         "response": type(candidate.response).__name__,
         "response_reads": " ".join(behaviour.pilot.inputs),
+        "response_decides_outcome": int(behaviour.needs_environment),
         "engine": batch.plan.engine.name,
         "reference": batch.request.reference,
         "by": sheet.by,

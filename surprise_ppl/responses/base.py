@@ -20,6 +20,7 @@ class Observer(NamedTuple):
 
     plan: Plan
     chooses: bool  # the response decides what is observed
+    drifts: bool  # the belief changes between trials
     periods: Mapping[str, float]  # a full turn, for each output that is an angle
     outcome_sd: float
     outcome_labels: list[Any] | None
@@ -40,7 +41,7 @@ class Pilot(NamedTuple):
     def require_numbers(self, owner: object) -> None:
         if self.labels is not None:
             raise InputError(
-                f"{type(owner).__name__} needs numbers, but the responses are the labels {listed(self.labels)}."
+                f"{type(owner).__name__} needs numbers, but the responses are {listed(self.labels)}."
             )
 
     def require_responses(self, name: str) -> None:
@@ -77,6 +78,11 @@ class Scorer(Protocol):
 
 class Response:
     """A subclass is a frozen dataclass."""
+
+    @property
+    def centres_inputs(self) -> bool:
+        """Whether it is given each input less the mean over the subject's responses."""
+        return False
 
     def inputs(self, observer: Observer) -> tuple[str, ...]:
         """The observer's outputs and the data's columns that it reads."""

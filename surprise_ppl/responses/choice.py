@@ -14,7 +14,7 @@ from surprise_ppl.drivers.categories import count_classes
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.responses import base
 from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
-from surprise_ppl.responses.readouts import Readout, ReadoutChoice, is_probability, require_readout
+from surprise_ppl.responses.readouts import BEFORE, Readout, ReadoutChoice, is_probability, require_readout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Choice(Response):
                 )
             if self.readout == "mean":
                 return Readout(("prediction",))
-        return Readout.of(self.readout, "before", observer)
+        return Readout.of(self.readout, BEFORE, observer)
 
     def inputs(self, observer: Observer) -> tuple[str, ...]:
         return self._readout(observer).inputs

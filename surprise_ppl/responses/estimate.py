@@ -15,7 +15,15 @@ from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.responses import base, noise
 from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
-from surprise_ppl.responses.readouts import Readout, ReadoutChoice, Timing, is_probability, require_readout
+from surprise_ppl.responses.readouts import (
+    BEFORE,
+    LAST,
+    Readout,
+    ReadoutChoice,
+    Timing,
+    is_probability,
+    require_readout,
+)
 
 _COMMON_REPEATS = 0.1  # of all reports
 _ROUNDING = 1e-9  # of the reports' range
@@ -26,7 +34,9 @@ class Estimate(Response):
     """The readout of the belief plus Student-t noise, or with probability `repeat` the last report again.
 
     Args:
-        timing: Whether the report is made "before" or "after" its trial's outcome.
+        timing: Whether the report is made "before" or "after" its trial's outcome. One made before
+            gives the belief as the last outcome left it; readout="prediction" also allows for the hazard or
+            the forgetting in between.
         readout: The belief's "mean" or "mode"; any output's name; or a function of one trial, whose
             arguments are named after outputs and columns.
         noise: The scale of the noise, in the reports' unit.
@@ -63,8 +73,12 @@ class Estimate(Response):
             if self.period:
                 raise InputError("A circle has no ends. Give `period` or `bounds`, not both.")
 
+    def _readout(self, observer: Observer) -> Readout:
+        moment = "" if self.timing == "after" else LAST if observer.drifts else BEFORE
+        return Readout.of(self.readout, moment, observer)
+
     def inputs(self, observer: Observer) -> tuple[str, ...]:
-        return Readout.of(self.readout, self.timing, observer).inputs
+        return self._readout(observer).inputs
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -79,7 +93,7 @@ class Estimate(Response):
 
     def settled(self, observer: Observer, pilot: Pilot) -> Self:
         pilot.require_numbers(self)
-        readout = Readout.of(self.readout, self.timing, observer)
+        readout = self._readout(observer)
         if shape := readout.shape(pilot.inputs):
             raise InputError(
                 f"An estimate is one number, but its readout has shape {shape}. Pick one with a function, as "
@@ -118,7 +132,7 @@ class Estimate(Response):
                 raise InputError(f"The responses look like radians, but the period is {self.period:g}.")
 
     def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
-        readout = Readout.of(self.readout, self.timing, observer)
+        readout = self._readout(observer)
         own = _own_period(readout, observer)
         bounds = (float(self.bounds[0]), float(self.bounds[1])) if self.bounds else None
         unit = self.period / own if own and self.period else 1.0

@@ -24,6 +24,8 @@ class Linear(Response):
     Args:
         predictors: Names of the observer's outputs, and of any numeric columns to adjust for.
         log: Whether it is the response's logarithm that is linear, as suits reaction times.
+        centre: Whether each predictor is taken from its mean over the subject's responses, so that the
+            intercept is the typical response. Otherwise it is entangled with the slopes, and NUTS is slow.
         slopes: By predictor, per nat or per unit of the column. They are reported as `slope_<predictor>`.
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
     """
@@ -31,6 +33,7 @@ class Linear(Response):
     predictors: str | Sequence[str] = "shannon"
     _: KW_ONLY
     log: bool = False
+    centre: bool = True
     intercept: Parameter = None
     slopes: Mapping[str, Parameter] | None = None
     noise: Parameter = None
@@ -51,6 +54,10 @@ class Linear(Response):
         return (
             (self.predictors,) if isinstance(self.predictors, str) else tuple(dict.fromkeys(self.predictors))
         )
+
+    @property
+    def centres_inputs(self) -> bool:
+        return bool(self.centre)
 
     def inputs(self, observer: Observer) -> tuple[str, ...]:
         return self._names
@@ -87,7 +94,7 @@ class Linear(Response):
             values = pilot.inputs[name][~np.isnan(pilot.responses)]
             width = float(values.std()) or 1.0
             defaults[_SLOPE + name] = dist.Normal(0.0, spread / width)
-            reach = math.hypot(reach, values.mean() / width)
+            reach = reach if self.centre else math.hypot(reach, values.mean() / width)
         defaults["intercept"] = dist.Normal(float(given.mean()), reach * spread)
         return settled.with_parameters({name: defaults[name] for name in unset})
 

@@ -10,6 +10,7 @@ from jax.scipy.special import gammaln, log_ndtr
 
 from surprise_ppl.responses.base import Parameter, log_normal
 
+_MOST_ATTEMPTS = 60
 _FRACTION_TERMS = 14  # for 1e-7 up to 100 degrees of freedom
 
 
@@ -69,9 +70,17 @@ def draw(key: Array, degrees: Array | None, shape: tuple[int, ...]) -> Array:
 
 
 def draw_within(key: Array, degrees: Array | None, shape: tuple[int, ...], limit: Array) -> Array:
-    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        key, fresh = jax.random.split(state[0])
-        return key, jnp.where(jnp.abs(state[1]) > limit, draw(fresh, degrees, shape), state[1])
+    """By rejection: of the noise itself or, where it is wider than the limits, of uniform draws."""
 
-    start = key, jnp.full(shape, jnp.inf)
-    return jax.lax.while_loop(lambda state: (jnp.abs(state[1]) > limit).any(), again, start)[1]
+    def again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        attempt, values, wanted = state
+        for_noise, for_uniform = jax.random.split(jax.random.fold_in(key, attempt))
+        place, chance = jax.random.uniform(for_uniform, (2, *shape))
+        plain, even = draw(for_noise, degrees, shape), limit * (2 * place - 1)
+        kept = jnp.log(chance) < log_density(even, degrees) - log_density(0 * limit, degrees)
+        inside = (limit > 1) & (jnp.abs(plain) <= limit)
+        values = jnp.where(wanted, jnp.where(inside, plain, even), values)
+        return attempt + 1, values, wanted & ~jnp.where(limit > 1, inside, kept)
+
+    start = jnp.asarray(0), jnp.zeros(shape), jnp.ones(shape, bool)
+    return jax.lax.while_loop(lambda state: state[2].any() & (state[0] < _MOST_ATTEMPTS), again, start)[1]

@@ -16,6 +16,7 @@ from surprise_ppl.responses.base import Arrays, Observer
 
 type Timing = Literal["before", "after"]
 type ReadoutChoice = str | Callable[..., Any]
+BEFORE, LAST = "_before", "_last"
 STATISTICS = ("mean", "mode")
 
 
@@ -24,14 +25,15 @@ class Readout(NamedTuple):
     compute: Callable[..., Any] | None = None  # of one trial's inputs, in order
 
     @classmethod
-    def of(cls, choice: ReadoutChoice, timing: Timing, observer: Observer) -> "Readout":
+    def of(cls, choice: ReadoutChoice, moment: str, observer: Observer) -> "Readout":
+        """`moment` is the suffix of the belief that "mean" and "mode" summarise."""
         if callable(choice):
             return cls(tuple(inspect.signature(choice).parameters), choice)
         if choice not in STATISTICS:
             return cls((choice,))
         site = main_site(observer)
-        name = f"{site.name}_{choice}{'_before' * (timing == 'before')}"
-        if PREVIOUS in observer.plan.demands.data and site.batch_shape and timing == "before":
+        name = f"{site.name}_{choice}{moment}"
+        if PREVIOUS in observer.plan.demands.data and site.batch_shape and moment:
             return cls((name, PREVIOUS), _row)
         return cls((name,))
 
@@ -53,7 +55,7 @@ def _row(table: Array, previous: Array) -> Array:
 def require_readout(choice: object) -> None:
     if not (isinstance(choice, str) or callable(choice)):
         raise InputError(
-            f'`readout` must be "mean", "mode", the name of an output, or a function of outputs, not {choice!r}.'
+            f'`readout` must be "mean", "mode", an output, or a function of outputs, not {choice!r}.'
         )
 
 
@@ -74,6 +76,6 @@ def is_probability(readout: Readout, observer: Observer) -> bool:
         return False
     if readout.inputs[0] == "prediction":
         return program.observed[0].kind in (dist.BernoulliProbs, dist.BernoulliLogits)
-    stem = readout.inputs[0].removesuffix("_before")
+    stem = readout.inputs[0].removesuffix(BEFORE).removesuffix(LAST)
     sites = [site for site in program.latents if site.kind in (dist.Beta, dist.Dirichlet)]
     return any(stem == f"{site.name}_{statistic}" for site in sites for statistic in STATISTICS)

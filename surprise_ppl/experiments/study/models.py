@@ -14,14 +14,14 @@ from surprise_ppl.errors import InputError, suggest
 _added_folders: list[str] = []
 
 
-def load_model(address: Any) -> tuple[Model, str]:
+def load_model(address: Any, key: str = "observer.model") -> tuple[Model, str]:
     """The function at FILE.py:NAME or MODULE:NAME, and an address that holds from any folder."""
     source, _, name = str(address).rpartition(":")
     if not source or not name.isidentifier():
-        raise InputError(f"observer.model must be FILE.py:NAME or MODULE:NAME, not {address!r}.")
+        raise InputError(f"{key} must be FILE.py:NAME or MODULE:NAME, not {address!r}.")
     file = Path(source).expanduser().absolute() if source.endswith(".py") else None
     if file and not file.is_file():
-        raise InputError(f"observer.model: there is no file {source}.")
+        raise InputError(f"{key}: there is no file {source}.")
     _import_from(file.parent if file else Path.cwd())
     try:
         module = _run(file) if file else importlib.import_module(source)

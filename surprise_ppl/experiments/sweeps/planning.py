@@ -17,6 +17,7 @@ from surprise_ppl.experiments.jobs import STANDALONE, Workplace
 from surprise_ppl.experiments.mistakes import Mistake, first_line, reporting_mistakes
 from surprise_ppl.experiments.study.datasets import read_dataset
 from surprise_ppl.experiments.study.preparing import Reader, prepare
+from surprise_ppl.experiments.study.priors import takes_priors
 from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.experiments.sweeps.axes import Number
 from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
@@ -83,7 +84,7 @@ def _fused(
         # More than itself, if other settings interpolate it. They must then move with it.
         reach = set(_differences(base, last)) | {path}
         ends = {values[0]: base, values[-1]: last}
-        fusable = not base["job"].get(STANDALONE) and (
+        fusable = not (base["job"].get(STANDALONE) or takes_priors(base["job"])) and (
             reach <= _SEEDS or (reach == {path} and _is_fusable(path, ends, attempt))
         )
         if fusable:

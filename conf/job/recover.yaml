@@ -1,0 +1,12 @@
+# Responses simulated on the data's sequences, and fitted again.
+defaults:
+  - shared/fitting
+  - shared/priors
+  - _self_
+
+_target_: surprise_ppl.experiments.jobs.recover.run
+models: null       # as for job=compare; null takes the `rule`
+truth: null        # {parameter: value or distribution}, or a fit's folder; null draws from the priors
+subjects: null     # how many to simulate; null takes the data's
+environment: null  # FILE.py:NAME, if responses decide what is observed
+interval: 0.9

@@ -1,0 +1,14 @@
+# @package job
+# What job=fit, job=compare and job=recover have in common. A prior is written as LogNormal(-1.5,1.5).
+response:
+  kind: estimate  # choice, linear or FILE.py:NAME; its arguments go beside it
+pooling: hierarchical  # none or complete; or {parameter: pooling}
+by: subject
+spreads: null  # {parameter: prior}
+sampler:
+  method: nuts  # or map
+  draws: 1000   # in each chain
+  warmup: 300
+  chains: 4
+  target_accept: 0.85
+  tabulate: null

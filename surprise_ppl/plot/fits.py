@@ -1,0 +1,133 @@
+"""Figures of a fit, of a comparison of fits, and of their recovery."""
+
+import math
+from collections.abc import Sequence
+from itertools import cycle
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing, literal, spelt
+
+_MOST_LABELS = 50
+_PANELS_ACROSS = 4
+_INTERVAL = (0.05, 0.5, 0.95)
+
+
+def plot_fit(
+    fit: xr.DataTree, parameters: Sequence[str] | None = None, *, path: Destination = None
+) -> Figure:
+    """Each subject's posterior median and 90% interval. A mark is hollow where the data don't identify it."""
+    by, fitted = fit.attrs["by"], list(map(str, fit["estimates"].data_vars))
+    names = [parameters] if isinstance(parameters, str) else list(parameters or fitted)
+    for name in set(names) - set(fitted):
+        raise InputError(f"{name!r} was not fitted. {suggest(name, fitted)}")
+    identified, posterior = fit["diagnostics"]["identified"], fit["posterior"]
+    first = posterior[names[0]].broadcast_like(identified[by])
+    order = np.argsort(first.median([dim for dim in first.dims if dim != by]).values, kind="stable")
+    with drawing((8, 0.8 + 1.7 * len(names)), path) as figure:
+        panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+        for axes, name in zip(panels, names, strict=True):
+            summary = posterior[name].quantile(_INTERVAL, ("chain", "draw")).broadcast_like(identified[by])
+            _subjects(axes, summary.isel({by: order}), identified.sel(parameter=name).values[order], by)
+            if f"{name}_median" in posterior:
+                low, middle, high = posterior[f"{name}_median"].quantile(_INTERVAL).values
+                axes.axhspan(low, high, color=GREY, alpha=0.15, linewidth=0)
+                axes.axhline(middle, color=GREY, linewidth=1, label="population's median")
+            axes.set_ylabel(literal(name))
+            if posterior[name].attrs["scale"] == "log" and 0 < 10 * summary.min() < summary.max():
+                axes.set_yscale("log")
+            add_legend(axes)
+        shown = np.arange(0, len(order), math.ceil(len(order) / _MOST_LABELS))
+        labels = [literal(spelt(label)) for label in identified[by].values[order][shown]]
+        panels[-1].set_xticks(shown, labels, rotation=90, fontsize=7)
+        panels[-1].set_xlabel(literal(f"{by}, in order of {names[0]}"))
+        panels[0].set_title("posterior medians and 90% intervals", loc="left", fontsize=9)
+    return figure
+
+
+def _subjects(axes: Axes, summary: xr.DataArray, identified: np.ndarray, by: str) -> None:
+    levels = [str(dim) for dim in summary.dims if dim not in ("quantile", by)]
+    cells = list(np.ndindex(*(summary.sizes[dim] for dim in levels)))
+    for number, (cell, colour) in enumerate(zip(cells, cycle(COLOURS), strict=False)):
+        own = summary.isel(dict(zip(levels, cell, strict=True)))
+        low, middle, high = own.transpose("quantile", by).values
+        place = np.arange(len(middle)) + 0.6 * ((number + 0.5) / len(cells) - 0.5)
+        label = literal(", ".join(f"{dim} {spelt(own[dim].item())}" for dim in levels))
+        axes.vlines(place, low, high, color=colour, linewidth=1)
+        axes.plot(place[identified], middle[identified], "o", color=colour, markersize=3.5, label=label)
+        label = "not identified" if number == 0 and not identified.all() else ""
+        axes.plot(
+            place[~identified], middle[~identified], "o", color=colour, ms=4.5, mfc="white", label=label
+        )
+
+
+def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figure:
+    """How far each model is behind the best, in all and for each subject."""
+    by, rows = comparison.attrs["by"], np.arange(comparison.sizes["model"])
+    names = [literal(spelt(name)) for name in comparison["model"].values]
+    behind = (comparison["subject_elpd"] - comparison["subject_elpd"][0]).values
+    with drawing((8, 1.3 + 0.45 * len(rows)), path) as figure:
+        whole, each = figure.subplots(1, 2, sharey=True)
+        for error, width, label in (
+            ("difference_se_subjects", 1, by),
+            ("difference_se", 3.5, comparison.leave_out),
+        ):
+            bars = {"xerr": comparison[error], "elinewidth": width, "label": literal(f"±1 SE over {label}s")}
+            whole.errorbar(comparison["difference"], rows, fmt="none", color=COLOURS[0], **bars)
+        whole.plot(comparison["difference"], rows, "o", color="black", markersize=4, zorder=3)
+        whole.set_yticks(rows, names)
+        whole.set(xlabel=f"elpd less {names[0]}'s (nats)", ylim=(len(rows) - 0.5, -0.5))
+        whole.legend(loc="upper left")
+        jitter = np.linspace(-0.25, 0.25, behind.shape[1])
+        each.plot(behind[1:], rows[1:, None] + jitter, "o", color=COLOURS[0], markersize=3, alpha=0.6)
+        each.set_xlabel(literal(f"the same for each {by} (nats)"))
+        for row, won in zip(rows, comparison["subjects_won"].values, strict=True):
+            each.text(1.02, row, f"best for {won}", transform=each.get_yaxis_transform(), va="center")
+        for axes in (whole, each):
+            axes.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+    return figure
+
+
+def plot_recovery(recovery: xr.Dataset, *, path: Destination = None) -> Figure:
+    """Estimates against the truth for each parameter that varies, and the confusion of the models."""
+    cells = [
+        recovery.isel(model=m, parameter=p) for m, p in np.argwhere(recovery["coverage"].notnull().values)
+    ]
+    cells = [cell for cell in cells if np.ptp(cell["truth"].values) > 0] or cells
+    count = len(cells) + ("confusion" in recovery)
+    across = min(count, _PANELS_ACROSS)
+    with drawing((2.7 * across, 2.8 * math.ceil(count / across)), path) as figure:
+        panels = [figure.add_subplot(math.ceil(count / across), across, at + 1) for at in range(count)]
+        for axes, cell in zip(panels, cells, strict=False):
+            name, ends = literal(cell["parameter"].item()), [cell["truth"].min(), cell["truth"].max()]
+            axes.plot(ends, ends, color=GREY, linewidth=1)
+            axes.vlines(
+                cell["truth"], cell["lower"], cell["upper"], color=COLOURS[0], alpha=0.35, linewidth=1
+            )
+            axes.plot(cell["truth"], cell["estimate"], "o", color=COLOURS[0], markersize=2.5)
+            if cell["scale"] == "log" and 0 < 10 * ends[0] < ends[1]:
+                axes.set(xscale="log", yscale="log")
+            covered = f"{recovery.interval:.0%} intervals cover {cell['coverage'].item():.0%}"
+            title = f"{literal(spelt(cell['model'].item()))}\nr = {cell['correlation'].item():.3f}; {covered}"
+            axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
+            axes.set_title(title, loc="left", fontsize=8)
+        if "confusion" in recovery:
+            _confusion(panels[-1], recovery["confusion"])
+    return figure
+
+
+def _confusion(axes: Axes, shares: xr.DataArray) -> None:
+    names = [literal(spelt(name)) for name in shares["model"].values]
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), share in np.ndenumerate(shares.values):
+        axes.text(
+            column, row, f"{share:.0%}", ha="center", va="center", color="white" if share > 0.6 else "black"
+        )
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="predicted best by", ylabel="simulated from")
+    axes.set_title("share of subjects", loc="left", fontsize=8)
