@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r'^```python(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 QUICK = ["README.md", "docs/engines.md"]
 SLOW = [
+    "docs/fitting.md",
     "docs/gaze.md",
     "docs/regressors.md",
     "docs/tasks.md",
