@@ -1,12 +1,14 @@
 """The predictive densities before and after a trial, over the outcomes that it might have had."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import logit
 
 from surprise_ppl.engines.interface import BELIEF, Blend, Encounter
 from surprise_ppl.engines.model.program import Program
@@ -18,6 +20,12 @@ from surprise_ppl.numerics.series import divergence_terms
 _COUNTS, _ANGLES, _ORDER, _AT_ONCE = 4096, 512, 10, 64
 # In units of 1/(the highest density), which for a Gaussian is 2.5 standard deviations.
 _NEAR, _FAR = 0.25 * 1.6 ** np.arange(9), 20 * 3.0 ** np.arange(22)
+# To the real line, back from it, and the log slope of the way back.
+_SCALES: dict[str, tuple[Callable[[Array], Array], ...]] = {
+    "real": (jnp.asarray, jnp.asarray, jnp.zeros_like),
+    "positive": (jnp.log, jnp.exp, jnp.asarray),
+    "fraction": (logit, jax.nn.sigmoid, lambda u: jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)),
+}
 _UNRESOLVED = Fault(
     "postdictive can't be summed here: the predictive density has tails or narrow peaks that its quadrature "
     "misses, or the belief is far wider than the noise on an engine of nodes. Use a firmer prior"
@@ -60,7 +68,9 @@ class Predictives(NamedTuple):
         sampled = error.shape != trial.observed.shape
         tolerance = 0.02 if sampled else max(1e-6, 3000 * float(jnp.finfo(error.dtype).eps))
         missed = ~(error < tolerance)
-        return cls(*masses, (_UNRESOLVED, (missed.any()[None] if sampled else missed) & trial.observed))
+        return cls(
+            masses[0], masses[1], (_UNRESOLVED, (missed.any()[None] if sampled else missed) & trial.observed)
+        )
 
     def divergence(self) -> Array:
         """KL(before ‖ after)."""
@@ -110,19 +120,11 @@ def possible_outcomes(encounter: Encounter, trial: Trial, blend: Blend) -> tuple
 
 def _on_a_line(kind: str, centres: Array, heights: Array) -> tuple[Array, Array]:
     """Panels fan out from each centre, on a scale on which the outcome has no bounds."""
-    to_line, from_line, log_slope = {
-        "real": (lambda x: x, lambda u: u, jnp.zeros_like),
-        "positive": (jnp.log, jnp.exp, lambda u: u),
-        "fraction": (
-            jax.scipy.special.logit,
-            jax.nn.sigmoid,
-            lambda u: -jnp.logaddexp(0, u) - jnp.logaddexp(0, -u),
-        ),
-    }[kind]
+    to_line, from_line, log_slope = _SCALES[kind]
     centres = jnp.nan_to_num(to_line(centres), posinf=0, neginf=0)
     width = jnp.exp(-jnp.nan_to_num(heights + log_slope(centres), nan=-math.inf).max(axis=0))
-    edges = [fanned(centre, width, _NEAR) for centre in centres]
-    edges = jnp.concatenate([*edges, fanned(centres[len(centres) // 2], width, _FAR)])
+    near = [fanned(centre, width, _NEAR) for centre in centres]
+    edges = jnp.concatenate([*near, fanned(centres[len(centres) // 2], width, _FAR)])
     reach = math.inf if kind == "real" else 0.4 * math.log(jnp.finfo(edges.dtype).max)
     nodes, weights = panel_rule(edges.clip(-reach, reach), _ORDER)
     return from_line(nodes), jnp.log(weights) + log_slope(nodes)

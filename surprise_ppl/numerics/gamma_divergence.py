@@ -76,7 +76,9 @@ def gamma_divergence(shape: Pair, rate: Pair) -> Array:
     slope, bend, ratio = _product_terms(expansion, shape.first, shape.second)
     linear, quadratic, near = step * slope, step * step * bend, is_near_one(ratio)
     series = log_gap_series(jnp.where(near, linear + quadratic, 0)) - quadratic
-    product = jnp.where(near, series, linear - jnp.log(ratio))
+    # The ratio's rounding would show where a Dirichlet's dominant class cancels against its total.
+    rounding = jnp.where(jnp.abs(ratio - 1) < 0.5, (linear + quadratic - (ratio - 1)) * (2 - ratio), 0)
+    product = jnp.where(near, series, linear - jnp.log(ratio) - rounding)
     return means + product + step * step * _tail_bend(expansion.tail, 1 / first, per_second)
 
 

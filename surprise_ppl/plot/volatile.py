@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from surprise_ppl.plot.style import Destination, drawing
 
 _LEVELS = {"gaussian": "noise sd", "categorical": "concentration"}
-_EXCESS = LogNorm(0.1, 1000, clip=True)  # per cent
+_LEAST, _MOST = 0.1, 1000  # per cent
 
 
 def plot_volatile(ratio: xr.DataArray, reference: str, *, path: Destination = None) -> Figure:
@@ -20,8 +20,10 @@ def plot_volatile(ratio: xr.DataArray, reference: str, *, path: Destination = No
         for (task, learner), cells in table.groupby(["task", "learner"]):
             axes = grid[list(tasks).index(task), list(learners).index(learner)]
             ratios = cells.pivot(index="hazard", columns="level", values="ratio")
-            excess = np.maximum(100 * (ratios.to_numpy() - 1), _EXCESS.vmin)
-            image = axes.imshow(excess, norm=_EXCESS, cmap="viridis", origin="lower", aspect="auto")
+            excess = np.maximum(100 * (ratios.to_numpy() - 1), _LEAST)
+            image = axes.imshow(
+                excess, norm=LogNorm(_LEAST, _MOST), cmap="viridis", origin="lower", aspect="auto"
+            )
             axes.set_xticks(range(ratios.shape[1]), [f"{level:g}" for level in ratios.columns], rotation=90)
             axes.set_yticks(range(len(ratios)), [f"{hazard:g}" for hazard in ratios.index])
             axes.set_xlabel(_LEVELS[task])

@@ -197,8 +197,8 @@ class ConjugateEncounter:
         return self._in_site_shape(part.prediction_error(self._for_elements(self._belief, part), value))
 
     def prediction_change(self, blend: Blend) -> Array:
-        # Add what is small: the step if the belief may be near the scaled likelihood, else the rest.
-        if self._reference == "prior":
+        # Add what is small: the step if the blend leans on the prior, which the belief may be near.
+        if self._reference == "prior" or not isinstance(blend.prior, int):
             added, dropped = self._step(BELIEF, blend), jnp.zeros(())
         else:
             added, dropped = self._density(blend._replace(belief=0)), jnp.add(blend.prior, blend.reference)
