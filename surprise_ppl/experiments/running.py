@@ -1,9 +1,10 @@
 """One job, from its study to its folder."""
 
 import math
+import re
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 import xarray as xr
+from hydra.core.hydra_config import HydraConfig
 
 from surprise_ppl.data import write_netcdf, write_table
 from surprise_ppl.data.names import TRIAL
@@ -27,6 +29,7 @@ from surprise_ppl.experiments.study.study import Study
 
 _MOST_ROWS_UNASKED = 2**20 - 1  # what a spreadsheet opens
 _COPIES_FOR_A_TABLE = 4
+_OF_A_STUDY = ("observer", "dataset", "rule", "engine", "outputs", "reference")
 
 
 def run_single(settings: Any, folder: Path, command: str) -> None:
@@ -49,12 +52,22 @@ def run_single(settings: Any, folder: Path, command: str) -> None:
 def perform(study: Study | Workplace, folder: Path, command: str) -> tuple[Outcome, list[str]]:
     """Runs the job and saves it. Returns its outcome and the names of its files."""
     settings = study.settings
+    if isinstance(study, Workplace):
+        _refuse_unread(HydraConfig.get().overrides.task)
     own = {key: value for key, value in settings["job"].items() if key != STANDALONE}
     outcome: Outcome = call_target("job", own, study)
     files = _files(outcome, settings["save"], versions_text(command, settings["seed"], settings["device"]))
     with terminal.working("Writing"):
         write_run(folder, config_text(settings), files)
     return outcome, [*files, CONFIG]
+
+
+def _refuse_unread(overrides: Iterable[str]) -> None:
+    for override in overrides:
+        if re.split(r"[.=]", override.lstrip("+~"))[0] in _OF_A_STUDY:
+            raise InputError(
+                f"{override} has no effect on this job, whose settings are job.NAME. See --cfg job."
+            )
 
 
 def _files(outcome: Outcome, save: Mapping[str, Any], versions: str) -> dict[str, Writer]:

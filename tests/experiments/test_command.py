@@ -195,4 +195,4 @@ def test_help_loads_no_numerical_library(tmp_path):
     finished = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, check=True)
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "hydra" in imported and not imported & {"jax", "numpy", "xarray", "matplotlib"}
-    assert "rule: bayes, delta, leaky, smile" in finished.stdout and not list(tmp_path.iterdir())
+    assert "rule: bayes, change_point, delta, leaky" in finished.stdout and not list(tmp_path.iterdir())

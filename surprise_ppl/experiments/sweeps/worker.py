@@ -21,6 +21,7 @@ from surprise_ppl.experiments.report.scores import described
 from surprise_ppl.experiments.running import perform
 from surprise_ppl.experiments.saving import SCORES
 from surprise_ppl.experiments.study.preparing import prepare
+from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
 from surprise_ppl.experiments.sweeps.folder import SweepFolder
 from surprise_ppl.experiments.sweeps.job import Failure, Job
@@ -66,7 +67,7 @@ class Worker:
                 "The data, the observer or the package changed after the sweep began. Run it again."
             )
         outcome, _ = perform(study, written, self.command)
-        if outcome.scores is not None and COUNTED in outcome.scores:
+        if isinstance(study, Study) and outcome.scores is not None and COUNTED in outcome.scores:
             write_netcdf(described(outcome.scores, study), written / SCORES)
         if outcome.failure:
             (written / FINDING).write_text(outcome.failure, encoding="utf-8")
