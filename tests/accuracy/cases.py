@@ -10,7 +10,7 @@ import surprise_ppl as sp
 from tests.accuracy.problems import PROBLEMS
 from tests.accuracy.problems.base import Case, log_uniform
 
-PARAMETER = {"Bayes": None, "Leaky": "retention", "Delta": "rate", "SMiLe": "m"}
+PARAMETER = {"Bayes": None, "Leaky": "retention", "Delta": "rate", "SMiLe": "m", "VariationalSMiLe": "m"}
 DIVERGENCES = ("bayesian", "bayesian_reverse", "confidence_corrected", "belief_shift")
 
 
@@ -38,6 +38,8 @@ def combination(name, slow=False):
 
 
 def make_rule(rule, parameter):
+    if callable(rule):
+        return rule(parameter)
     return getattr(sp.rules, rule)(**({PARAMETER[rule]: parameter} if PARAMETER[rule] else {}))
 
 
@@ -50,17 +52,17 @@ def output_names(problem, rule):
         "prediction",
         "prediction_error",
         "learning_rate",
-        *["gamma"] * (rule in ("Delta", "SMiLe")),
+        *["gamma"] * (rule not in ("Bayes", "Leaky")),
         *(name + suffix for name in ("entropy", *summaries) for suffix in ("", "_before")),
     )
 
 
 def ordinary_parameter(rng, rule):
-    return log_uniform(rng, 0.01, 1) if rule == "SMiLe" else rng.uniform(0.1, 0.9)
+    return log_uniform(rng, 0.01, 1) if rule.endswith("SMiLe") else rng.uniform(0.1, 0.9)
 
 
 def extreme_parameter(rng, rule):
-    if rule == "SMiLe":
+    if rule.endswith("SMiLe"):
         return rng.choice([0, np.inf, 1e-6, 1e6, log_uniform(rng, 1e-6, 1e6)], p=[0.05, 0.05, 0.1, 0.1, 0.7])
     small = log_uniform(rng, 1e-6, 1)
     return rng.choice([0, 1, small, 1 - small], p=[0.05, 0.05, 0.45, 0.45])

@@ -20,6 +20,7 @@ from tests.accuracy.tolerance import as_floats, cost_of_rounding, distance, prom
 QUICK = [
     "Bernoulli-SMiLe-flat",
     "Binomial-Leaky-flat",
+    "Transitions-VariationalSMiLe-flat",
     "Geometric-Delta-flat",
     "Multinomial-Bayes-prior",
     "Transitions-Leaky-flat",

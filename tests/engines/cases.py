@@ -6,9 +6,9 @@ import numpyro.distributions as dist
 from numpyro import sample
 
 import surprise_ppl as sp
-from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe
+from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe, VariationalSMiLe
 
-RULES = [Bayes(), Leaky(0.9), Delta(0.2), SMiLe(0.1)]
+RULES = [Bayes(), Leaky(0.9), Delta(0.2), SMiLe(0.1), VariationalSMiLe(0.02)]
 MEASURES = ["shannon", "bayesian", "confidence_corrected", "log_bayes_factor", "belief_shift", "entropy"]
 
 

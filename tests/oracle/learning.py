@@ -99,6 +99,10 @@ def _update(prior, belief, likelihood, rule, parameter, reference, hold):
     if rule in ("Delta", "SMiLe"):
         row["gamma"] = parameter if rule == "Delta" else smile_gamma(belief, target, parameter, hold)
         after = between(belief, target, row["gamma"])
+    if rule == "VariationalSMiLe":
+        odds = parameter * mp.exp(row["log_bayes_factor"])
+        row["gamma"], rest = (mp.one, mp.zero) if parameter == mp.inf else (odds / (1 + odds), 1 / (1 + odds))
+        after = product(type(belief), (rest, belief), (row["gamma"], prior), (1, likelihood))
 
     prediction = likelihood.prediction(belief)
     error = likelihood.outcome - prediction

@@ -14,7 +14,7 @@ from tests.sampling.cases import level
 
 pytestmark = pytest.mark.filterwarnings("error::surprise_ppl.DrawsWarning")
 X = np.array([3.0, 4.0, np.nan, 6.0, -20.0, -18.0, np.nan])
-RULES = [Bayes(), Leaky(retention=0.8), Delta(rate=0.3), SMiLe(m=0.1)]
+RULES = [Bayes(), Leaky(retention=0.8), Delta(rate=0.3), SMiLe(m=0.1), sp.rules.VariationalSMiLe(m=0.1)]
 
 
 def assert_drawn_from(values, distribution):

@@ -1,0 +1,145 @@
+"""Every rule × engine × built-in observer, through every driver, with and without missing trials.
+
+A cell agrees with the most exact engine that takes the model, or gives a refusal that docs/engines.md lists.
+"""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+
+import surprise_ppl as sp
+from surprise_ppl import rules
+
+TRIALS, MISSING = 6, [0, 3]
+RULES = {
+    "Bayes": rules.Bayes(),
+    "Leaky": rules.Leaky(0.8),
+    "Delta": rules.Delta(0.3),
+    "SMiLe": rules.SMiLe(0.2),
+    "VariationalSMiLe": rules.VariationalSMiLe(0.2),
+    "ChangePoint": rules.ChangePoint(0.1, components=TRIALS + 1),
+    "ReducedBayes": rules.ReducedBayes(0.1),
+}
+ENGINES = {"conjugate": "conjugate", "grid": "grid", "particles": sp.engines.Particles(draws=4096)}
+TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
+
+_rng = np.random.default_rng(0)
+_JUMP = {"x": _rng.normal([0, 0, 0, 0, 5, 5], 1.0)}
+_LOCATION = {"prior_mean": 1.0, "prior_sd": 3.0}
+# The data, the parameters and the reference.
+OBSERVERS = {
+    "gaussian": (_JUMP, {**_LOCATION, "noise": 1.0}, "flat"),
+    "gaussian_unknown_variance": (_JUMP, {**_LOCATION, "prior_noise": 1.0, "noise_trials": 8.0}, "prior"),
+    "student_t": (_JUMP, {**_LOCATION, "noise": 1.0, "degrees": 5.0}, "flat"),
+    "von_mises": ({"x": (30 * _JUMP["x"]) % 360}, {"concentration": 4.0, "period": 360.0}, "flat"),
+    "bernoulli": ({"x": _rng.integers(2, size=TRIALS)}, {}, "flat"),
+    "logistic": (
+        {"x": _rng.integers(2, size=TRIALS), "features": _rng.normal(size=(TRIALS, 2))},
+        {},
+        "prior",
+    ),
+    "categorical": ({"x": _rng.integers(3, size=TRIALS)}, {"classes": 3}, "flat"),
+    "transitions": ({"x": _rng.integers(2, size=TRIALS)}, {"classes": 2}, "flat"),
+    "maze": (
+        {"x": _rng.integers(2, size=TRIALS), "room": _rng.integers(3, size=TRIALS)},
+        {"rooms": 3},
+        "flat",
+    ),
+    "poisson": ({"x": _rng.poisson([2, 2, 2, 2, 15, 15])}, {"shape": 2.0, "rate": 0.3}, "flat"),
+}
+NOT_CONJUGATE, IN_BLOCKS = {"student_t", "von_mises", "logistic"}, {"transitions", "maze"}
+QUICK = {"transitions-ChangePoint-conjugate", "von_mises-VariationalSMiLe-grid"}
+
+
+def refusal(observer, rule, engine):
+    if engine == "conjugate":
+        return "not conjugate" if observer in NOT_CONJUGATE else None
+    if rule == "ReducedBayes":
+        return "needs the conjugate engine"
+    return (
+        "reads one block"
+        if observer in IN_BLOCKS and rule in ("Delta", "SMiLe", "VariationalSMiLe")
+        else None
+    )
+
+
+def sequences(observer):
+    data = OBSERVERS[observer][0]
+    return [
+        {**data, "x": np.where(np.isin(np.arange(TRIALS), gaps), np.nan, data["x"])} for gaps in ([], MISSING)
+    ]
+
+
+def settings(observer, rule, engine):
+    _, params, reference = OBSERVERS[observer]
+    return {"rule": RULES[rule], "params": params, "reference": reference, "engine": ENGINES[engine]}
+
+
+@functools.cache
+def observed(observer, rule, engine):
+    whole, gappy = sequences(observer)
+    dims = ("sequence", "trial", "feature")
+    data = xr.Dataset({k: (dims[: v.ndim + 1], np.stack([v, gappy[k]])) for k, v in whole.items()})
+    result = sp.observe(getattr(sp.observers, observer), data, **settings(observer, rule, engine))
+    return {name: values.values for name, values in result.items()}
+
+
+def traced(observer, rule, engine):
+    run = functools.partial(
+        sp.trajectory, getattr(sp.observers, observer), **settings(observer, rule, engine)
+    )
+    with jax.enable_x64(True):
+        return jax.tree.map(lambda *both: np.stack(both), *map(jax.jit(run), sequences(observer)))
+
+
+def streamed(observer, rule, engine):
+    rows = []
+    for data in sequences(observer):
+        stream = sp.Stream(getattr(sp.observers, observer), **settings(observer, rule, engine))
+        rows += [stream.update(**{name: values[t] for name, values in data.items()}) for t in range(TRIALS)]
+    return jax.tree.map(lambda *values: np.reshape(values, (2, TRIALS, *np.shape(values[0]))), *rows)
+
+
+def cells():
+    for engine in ENGINES:
+        for observer in OBSERVERS:
+            for rule in RULES:
+                name = f"{observer}-{rule}-{engine}"
+                quick = name in QUICK or refusal(observer, rule, engine)
+                yield pytest.param(observer, rule, engine, id=name, marks=[] if quick else pytest.mark.slow)
+
+
+def test_the_matrix_leaves_nothing_out():
+    functions = inspect.getmembers(sp.observers, inspect.isfunction)
+    own = {name for name, one in functions if one.__module__ == sp.observers.__name__ and name[0] != "_"}
+    assert own == set(OBSERVERS)
+    assert set(rules.__all__) == {*RULES, "Rule"}
+
+
+@pytest.mark.parametrize(("observer", "rule", "engine"), list(cells()))
+def test_cell(observer, rule, engine):
+    drivers = observed, traced, streamed
+    if message := refusal(observer, rule, engine):
+        for driver in drivers:
+            with pytest.raises(sp.InputError, match=message):
+                driver(observer, rule, engine)
+        return
+    truth = observed(observer, rule, "grid" if observer in NOT_CONJUGATE else "conjugate")
+    for driver in drivers:
+        result = driver(observer, rule, engine)
+        shared = truth.keys() & result.keys()
+        assert shared >= truth.keys() - {"confidence_corrected"}
+        for name in shared:
+            gap, scale = result[name] - truth[name], np.maximum(1, np.abs(truth[name]))
+            if observer == "von_mises" and name in ("prediction", "mean_mean"):
+                gap, scale = (gap + 180) % 360 - 180, 180
+                gap = np.where(
+                    truth["mean_sd"] > 120, 0 * gap, gap
+                )  # a nearly uniform belief has no direction
+            assert (np.isnan(result[name]) == np.isnan(truth[name])).all(), (driver.__name__, name)
+            worst = np.nanmax(np.abs(np.where(result[name] == truth[name], 0, gap / scale)))
+            assert worst <= TOLERANCES[engine], (driver.__name__, name)
