@@ -52,7 +52,7 @@ OBSERVERS = {
     "poisson": ({"x": _rng.poisson([2, 2, 2, 2, 15, 15])}, {"shape": 2.0, "rate": 0.3}, "flat"),
 }
 NOT_CONJUGATE, IN_BLOCKS = {"student_t", "von_mises", "logistic"}, {"transitions", "maze"}
-QUICK = {"transitions-ChangePoint-conjugate", "von_mises-VariationalSMiLe-grid"}
+QUICK = {"transitions-ChangePoint-conjugate"}
 
 
 def refusal(observer, rule, engine):
@@ -120,6 +120,7 @@ def test_the_matrix_leaves_nothing_out():
     assert set(rules.__all__) == {*RULES, "Rule"}
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # of a uniform angle's infinite sd
 @pytest.mark.parametrize(("observer", "rule", "engine"), list(cells()))
 def test_cell(observer, rule, engine):
     drivers = observed, traced, streamed

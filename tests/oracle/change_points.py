@@ -14,8 +14,8 @@ def enumerate_changes(priors, sites, trials, hazard):
     for trial in trials:
         held, options = histories, ((False, 1 - hazard), (True, hazard))
         branches = [
-            (weight * chance, list(priors) if changed else blocks, changed)
-            for (weight, blocks), (changed, chance) in product(held, options)
+            (weight * chance, list(priors) if changed else kept, changed)
+            for (weight, kept), (changed, chance) in product(held, options)
         ]
         histories, row = [branch[:2] for branch in branches], {}
         if trial.block is not None:
@@ -28,7 +28,7 @@ def enumerate_changes(priors, sites, trials, hazard):
             whole = _mean(histories, evidence)
             row["shannon"] = -mp.log(whole)
             row["log_bayes_factor"] = mp.log(evidence(priors) / _mean(held, evidence))
-            histories = [(w * evidence(blocks) / whole, _updated(blocks, trial)) for w, blocks in histories]
+            histories = [(w * evidence(old) / whole, _updated(old, trial)) for w, old in histories]
             row["gamma"] = sum(w for (w, _), branch in zip(histories, branches, strict=True) if branch[2])
         for place, site in enumerate(sites):
 
