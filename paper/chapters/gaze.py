@@ -9,7 +9,7 @@ from PIL import Image
 
 import surprise_ppl as sp
 from paper.desk import Desk
-from surprise_ppl.data import write_netcdf
+from surprise_ppl.data import read_netcdf, write_netcdf
 from surprise_ppl.vision.scene import Dinov2, Scene, SceneNoSurprise, SceneShannon, Shared
 
 SURPRISE, PEOPLE = "itti_baldi", "other_observers"
@@ -31,10 +31,12 @@ def build(desk: Desk) -> None:
     job = ["job=gaze", f"job.clips='{maps}'", f"job.gaze='{data}/*.csv'", f"job.model=[{models}]"]
     tuned = desk.run("gaze", *job)
     plain = desk.run("gaze_unblurred", *job, "job.blur=0", f"job.panel={_OBSERVERS}", "job.resamples=0")
-    scores, unblurred = sp.load(tuned), sp.load(plain)
+    scores, unblurred = read_netcdf(tuned / "results.nc"), read_netcdf(plain / "results.nc")
     for name in ("ranking", "agreement", "clips"):
         with Image.open(tuned / f"{name}.png") as image:  # a palette keeps the file small
-            image.convert("RGB").quantize().save(desk.figure(f"gaze_{name}.png"), optimize=True)
+            image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
+                desk.figure(f"gaze_{name}.png"), optimize=True
+            )
     desk.fill("ranking", _ranking(scores, unblurred))
     desk.fill("claims", pd.DataFrame(_claims(scores), columns=["claim", "here", "verdict"]))
     desk.fill("order", _order(scores))
