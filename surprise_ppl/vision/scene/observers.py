@@ -61,7 +61,7 @@ class SceneBelief(_Surprised):
         glance: whether the belief learns the frame as a whole before its patches are scored.
     """
 
-    memory: float = 2.0
+    memory: float = 0.5
     ridge: float = 0.3
     confidence: float = 3.0
     glance: bool = True
@@ -104,7 +104,7 @@ class SmileBelief(SceneBelief):
     A frame's confidence-corrected surprise is thousands of nats, so useful values of `m` are small.
     """
 
-    m: float = 1e-6
+    m: float = 1e-4
 
     def __post_init__(self) -> None:
         super().__post_init__()

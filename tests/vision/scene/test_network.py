@@ -1,8 +1,8 @@
 """The network against a plain NumPy forward pass and its publisher's implementation, and its weights."""
 
-import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from PIL import Image
 from safetensors.numpy import save_file
 from scipy.special import softmax
@@ -69,8 +69,8 @@ def test_the_pretrained_network_matches_its_publishers(pretrained):
 
 
 def test_being_offline_is_explained(monkeypatch, tmp_path):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(InputError, match=r"not on this computer.*weights=FOLDER.*scene_filters"):
         sp.vision.surprise_maps(noise(1), "scene")
 

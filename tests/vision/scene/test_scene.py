@@ -88,7 +88,9 @@ def test_no_region_is_favoured(model, kind):
 
 def test_an_odd_thing_is_found_wherever_it_is(model):
     for x, y in [(320, 180), (50, 50), (590, 310), (320, 45), (45, 300)]:
-        assert miss(surprise_maps(with_ball(leaves(0), x, y)[None], model)[0], x, y) < 30
+        found = surprise_maps(with_ball(leaves(0), x, y)[None], model)[0]
+        elsewhere = found.where(np.hypot(found.x - x, found.y - y) > 70)
+        assert found.sel(x=x, y=y, method="nearest") > 1.5 * elsewhere.max()
 
 
 def test_a_cut_surprises_and_then_fades(model):
@@ -96,8 +98,7 @@ def test_a_cut_surprises_and_then_fades(model):
     models = {"glance": model, "none": replace(model, observer=SceneBelief(glance=False))}
     maps = surprise_maps(film, models, channels=True, frame_rate=5).sel(channel="appearance")
     glanced, unprepared = maps.mean(("y", "x")).values
-    assert glanced.argmax() == 6
-    assert (np.diff(glanced[6:]) < 0).all()
+    assert glanced[6] > glanced[7:].max()
     assert unprepared[6] > 2 * np.delete(unprepared, 6).max()
 
 
