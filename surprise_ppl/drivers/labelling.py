@@ -46,6 +46,7 @@ def labelled(
     coordinates.setdefault(TRIAL, np.arange(sequences.length))
     coordinates |= {renamed.get(name, name): variable for name, variable in dataset.variables.items()}
     columns = {argument: renamed.get(name, name) for argument, name in sequences.columns.items()}
+    coordinates |= _aligned_coordinates(request, {*taken, *coordinates})
     return xr.Dataset(variables, coordinates, _attributes(request, plan, sequences, columns))
 
 
@@ -84,6 +85,18 @@ def _swept_coordinates(request: Request, sequences: Sequences) -> dict[Any, Any]
         dim: labels
         for dim, (_, labels) in request.parameters.dimensions().items()
         if labels is not None and dim not in sequences.sizes
+    }
+
+
+def _aligned_coordinates(request: Request, taken: set[Any]) -> dict[str, xr.Variable]:
+    """Parameters that were given along dimensions, such as m for each subject."""
+    owners = {"rule": request.parameters.rule, "observer": request.parameters.observer}
+    shared = owners["rule"].keys() & owners["observer"].keys()
+    return {
+        f"{owner}_{name}" if name in taken | shared else name: xr.Variable(varying.dims, varying.values)
+        for owner, parameters in owners.items()
+        for name, varying in parameters.items()
+        if varying.dims and not varying.swept
     }
 
 

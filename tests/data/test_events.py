@@ -75,11 +75,11 @@ def test_files_mirror_their_sources(raw, result, tmp_path):
 def test_each_subject_has_their_own_fitted_value(trials, tmp_path):
     m = xr.DataArray([0.7, 0.05], {"subject": ["02", "01"]})
     fitted = observe(trials, m)
-    report = sp.write_events(fitted.assign_coords(m=m), tmp_path)
+    report = sp.write_events(fitted, tmp_path)
     values = [read(tmp_path / file)[1]["Model"]["Rule"]["Parameters"]["m"] for file in report.file.values]
     assert values == [0.05, 0.05, 0.7]
     with pytest.raises(sp.InputError, match="needs the value of m"):
-        sp.write_events(fitted.drop_vars("m", errors="ignore"), tmp_path / "other")
+        sp.write_events(fitted.drop_vars("m"), tmp_path / "other")
 
 
 def test_a_sweep_must_be_selected(trials, tmp_path):
