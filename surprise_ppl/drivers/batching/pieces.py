@@ -25,6 +25,7 @@ _RUN_UP = 192  # trials for each block
 _HEIGHT = 256
 _WHOLE_VECTORS = 16  # lanes
 _FEWEST_PIECES = 4
+_LEAST_ROOM = 16  # for pieces. With less, the lanes run well whole, and a failed attempt costs much
 _ATTEMPTS = 3
 
 _same = jax.jit(lambda engine, first, second: engine.same(first, second), static_argnums=0)
@@ -35,7 +36,7 @@ def run_in_pieces[Held: (Arrays, Totals)](
 ) -> Held | None:
     """The outputs, or None if the sequences have to be run whole."""
     room = devices.threads * len(devices.members) * best_width(plan, devices) // lanes.count
-    if not (lanes.rule.forgets and plan.engine.vectorised):
+    if not (lanes.rule.forgets and plan.engine.vectorised and room >= _LEAST_ROOM):
         return None
     # A trial refreshes one block, so many blocks remember for many times as long.
     run_up = _rounded_up(_RUN_UP * plan.engine.blocks, _HEIGHT)
