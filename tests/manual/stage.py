@@ -15,8 +15,8 @@ SUBJECTS = 4
 # Commands that take minutes run on less, with these settings in place of the page's own.
 SHORTER = {
     "experiment=gaussian": "job.trials=2000 job.seeds=3 job.tuning_seeds=2 job.rates=10",
-    "experiment=maze": "job.trials=2000 job.seeds=3 job.tuning_seeds=2 job.em.memory=[100] job.em.jitter=[0.3]",
-    "experiment=volatile": "job.trials=200 job.seeds=2 job.hazards=[0.02] job.components=[5] job.tuning_rounds=1",
+    "experiment=maze": "job.trials=2000 job.seeds=3 job.tuning_seeds=2 job.em.memory=[100]",
+    "experiment=volatile": "job.trials=200 job.seeds=2 job.hazards=[0.02] job.components=[5]",
     "observer=gaussian,student_t": "dataset.trials=20",
 }
 HELICOPTER = """
