@@ -3,15 +3,10 @@
 Each size runs in a fresh process, which reports its best warm time and its peak memory (Linux only).
 """
 
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-
 import numpy as np
 
 import surprise_ppl as sp
-from benchmarks.timing import best_of, machine, print_header, print_row
+from benchmarks.timing import best_of, in_new_process, machine, print_header, print_row
 
 PARAMS = {"prior_mean": 0.0, "prior_sd": 4.0}
 SIZES = [
@@ -31,16 +26,13 @@ def measure(function, lanes, trials):
     extra = {"truth": {"mean_mean": "true_mean"}} if function == "summarise" else {}
     run = getattr(sp, function)
     repeats = 2 if lanes * trials > 10**8 else 4
-    seconds = best_of(lambda: run(sp.observers.gaussian, task, rule=rule, params=PARAMS, **extra), repeats)
-    # getrusage would report the parent's peak, which a child inherits.
-    return seconds, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return best_of(lambda: run(sp.observers.gaussian, task, rule=rule, params=PARAMS, **extra), repeats)
 
 
 def main():
     print_header("call", "sequences × trials", "seconds", "ns an update", "peak memory, GB")
     for function, lanes, trials in SIZES:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, memory = pool.submit(measure, function, lanes, trials).result()
+        seconds, memory = in_new_process(measure, function, lanes, trials)
         each = f"{seconds / (lanes * trials) * 1e9:.0f}"
         print_row(
             f"`sp.{function}`", f"{lanes:,} × {trials:,}", f"{seconds:.3g}", each, f"{memory / 1e9:.2f}"

@@ -1,7 +1,10 @@
 """What the benchmarks share."""
 
+import multiprocessing
 import platform
+import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,6 +21,21 @@ def timed(function):
 
 def best_of(function, repeats=5):
     return min(timed(function)[0] for _ in range(repeats))
+
+
+def peak_memory(status):
+    """In bytes, from a process's /proc status. getrusage would report the peak that it inherited."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def _with_peak_memory(function, *arguments):
+    return function(*arguments), peak_memory(Path("/proc/self/status").read_text())
+
+
+def in_new_process(function, *arguments):
+    """The function's result, and that process's peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak_memory, function, *arguments).result()
 
 
 def machine():
