@@ -7,6 +7,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE, choose_outputs
 from surprise_ppl.drivers.parameters import Parameters
 from surprise_ppl.engines.choice import EngineChoice, choose_engine, engine_choice
@@ -95,12 +96,8 @@ class Request:
     ) -> "Request":
         if not isinstance(rule, Rule):
             raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=0.1), not {rule!r}.")
-        for setting, value, choices in (
-            ("reference", reference, _REFERENCES),
-            ("units", units, UNITS_PER_NAT),
-        ):
-            if not (isinstance(value, str) and value in choices):
-                raise InputError(f"`{setting}` can't be {value!r}. {suggest(value, choices)}")
+        ARGUMENT.one_of(_REFERENCES, reference=reference)
+        ARGUMENT.one_of(UNITS_PER_NAT, units=units)
         if not (outputs is None or isinstance(outputs, Iterable)):
             raise InputError(f"`outputs` must be a list of names, not {outputs!r}.")
         names = (

@@ -3,11 +3,11 @@
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.tasks.checks import Checks
+from surprise_ppl.checks import Checks
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed, held
 
 MOST_CLASSES = 256
-_CHECKS = Checks("The categorical task's ")
+_CHECKS = Checks("The categorical task's {}")
 
 
 def volatile_categorical(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.tasks.checks import Checks, is_finite
+from surprise_ppl.checks import Checks, is_finite
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed, held
 
-_CHECKS = Checks("The Gaussian task's ")
+_CHECKS = Checks("The Gaussian task's {}")
 
 
 def gaussian_jumps(

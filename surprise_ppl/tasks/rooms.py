@@ -5,10 +5,10 @@ from itertools import accumulate
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.tasks.checks import Checks
+from surprise_ppl.checks import Checks
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed
 
-_CHECKS = Checks("The maze task's ")
+_CHECKS = Checks("The maze task's {}")
 _DOORS = 4
 _LONGEST_SIDE = 16
 _DIMS = {"true_p": ("trial", "from_room", "class"), "layouts": ("layout", "from_room", "class")}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.tasks.checks import Checks
+from surprise_ppl.checks import Checks
 from surprise_ppl.tasks.truth import TRUTH_OF
 
 type Seed = int | Iterable[int]

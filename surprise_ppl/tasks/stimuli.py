@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
+from surprise_ppl.checks import Checks
 from surprise_ppl.tasks.categorical import MOST_CLASSES
-from surprise_ppl.tasks.checks import Checks
 from surprise_ppl.tasks.sequences import Seed, Sequence, change_points, for_each_seed
 
 
@@ -17,7 +17,7 @@ def oddball(
     trial the two swap roles with probability `hazard`; `change` marks those trials. `true_p` is the
     probability that `x` is 1, given the roles and the trials before.
     """
-    checks = Checks("The oddball task's ")
+    checks = Checks("The oddball task's {}")
     checks.whole(1, trials=trials)
     checks.whole(0, 10**6, gap=gap)
     checks.probability(probability=probability, hazard=hazard)
@@ -57,7 +57,7 @@ def roving(
     before each later trial the two swap with probability `hazard`; `change` marks those trials. `repetition`
     counts from 0 within a train, and `true_p[previous, class]` is the transition matrix in force.
     """
-    checks = Checks("The roving task's ")
+    checks = Checks("The roving task's {}")
     checks.whole(1, trials=trials)
     checks.probability(slow=slow, fast=fast, hazard=hazard)
     checks.whole(2, MOST_CLASSES, classes=classes)

@@ -7,7 +7,7 @@ import xarray as xr
 from scipy import stats
 
 import surprise_ppl as sp
-from surprise_ppl.experiments.poster.claims import Finding, Interval, across
+from surprise_ppl.experiments.claims import Finding, Interval, across
 from surprise_ppl.experiments.poster.maze_runs import steps_to_reach, steps_to_sustain
 
 SMALL_EM = "job.em.memory=[100,1000] job.em.growth=[0,1] job.em.switching=[0.01] job.em.jitter=[0.03]"

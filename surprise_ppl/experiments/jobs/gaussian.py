@@ -4,9 +4,11 @@ from functools import partial
 
 import xarray as xr
 
+from surprise_ppl.checks import JOB
+from surprise_ppl.experiments import claims
 from surprise_ppl.experiments.jobs import Outcome, Workplace
-from surprise_ppl.experiments.poster import claims, jumps, one_trial
-from surprise_ppl.experiments.poster.seeds import JOB, Seeds
+from surprise_ppl.experiments.poster import jumps, one_trial
+from surprise_ppl.experiments.seeds import Seeds
 from surprise_ppl.plot.poster import gaussian as figures
 
 _MOST_TRIALS = 10**7

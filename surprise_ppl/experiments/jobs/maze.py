@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import JOB
 from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.experiments import claims
 from surprise_ppl.experiments.jobs import Outcome, Workplace
-from surprise_ppl.experiments.poster import claims, maze_claims, switches
+from surprise_ppl.experiments.poster import maze_claims, switches
 from surprise_ppl.experiments.poster.maze_claims import BAYES, CONSTANT_EM, EM
 from surprise_ppl.experiments.poster.maze_runs import SUSTAINED, TARGET, Mazes, follow, tune_em, tune_smile
 from surprise_ppl.experiments.poster.online_em import Settings
-from surprise_ppl.experiments.poster.seeds import JOB, Seeds
+from surprise_ppl.experiments.seeds import Seeds
 from surprise_ppl.plot.poster import maze as figures
 from surprise_ppl.rules import Bayes, Rule, SMiLe
 

@@ -7,14 +7,14 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import JOB
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.jobs import Outcome, Workplace
+from surprise_ppl.experiments.seeds import Seeds
 from surprise_ppl.experiments.volatile.cells import LEVEL, SEED, Row
 from surprise_ppl.experiments.volatile.learners import TUNED, filter_errors, filter_name, tune
 from surprise_ppl.plot.volatile import plot_volatile
-from surprise_ppl.tasks.checks import Checks
 
-_CHECKS = Checks("job.")
 LEARNER, CELL = "learner", "cell"
 _RARE = 0.002  # a lower hazard needs ten times the trials to show enough changes
 
@@ -30,13 +30,11 @@ def run(
     tuning_seeds: int,
     tuning_rounds: int,
 ) -> Outcome:
-    first = workplace.settings["seed"]
-    Checks("").whole(0, seed=first)
-    _CHECKS.each(_CHECKS.probability, hazards=hazards)
-    _CHECKS.each(_CHECKS.positive, noises=noises, concentrations=concentrations)
-    _CHECKS.each(partial(_CHECKS.whole, 1), components=components)
-    _CHECKS.whole(1, trials=trials, seeds=seeds, tuning_seeds=tuning_seeds, tuning_rounds=tuning_rounds)
-    scored, tuned_on = range(first, first + seeds), range(first + seeds, first + seeds + tuning_seeds)
+    scored, tuned_on = Seeds.of(workplace, seeds, tuning_seeds, fewest=1)
+    JOB.each(JOB.probability, hazards=hazards)
+    JOB.each(JOB.positive, noises=noises, concentrations=concentrations)
+    JOB.each(partial(JOB.whole, 1), components=components)
+    JOB.whole(1, trials=trials, tuning_rounds=tuning_rounds)
     parts = []
     for task, levels in (("gaussian", noises), ("categorical", concentrations)):
         for hazard in dict.fromkeys(hazards):

@@ -10,8 +10,8 @@ from surprise_ppl import observers
 from surprise_ppl.drivers.observe import observe
 from surprise_ppl.drivers.summarise import summarise
 from surprise_ppl.experiments import terminal
-from surprise_ppl.experiments.poster.claims import Finding, Interval, across, whether
-from surprise_ppl.experiments.poster.seeds import Seeds, in_groups
+from surprise_ppl.experiments.claims import Finding, Interval, across, whether
+from surprise_ppl.experiments.seeds import Seeds, in_groups
 from surprise_ppl.rules import ChangePoint, Delta, Rule, SMiLe, VariationalSMiLe
 from surprise_ppl.tasks import gaussian_jumps
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl.experiments.poster.claims import Finding, Interval, across
+from surprise_ppl.experiments.claims import Finding, Interval, across
 from surprise_ppl.experiments.poster.maze_runs import SUSTAINED, TARGET, steps_to_reach, steps_to_sustain
 from surprise_ppl.experiments.poster.switches import SNAPSHOT
 

@@ -14,7 +14,7 @@ from surprise_ppl.drivers.observe import observe
 from surprise_ppl.drivers.summarise import summarise
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.poster.online_em import Settings, online_em
-from surprise_ppl.experiments.poster.seeds import in_groups
+from surprise_ppl.experiments.seeds import in_groups
 from surprise_ppl.rules import Rule, SMiLe
 from surprise_ppl.tasks import maze
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 from surprise_ppl import observers
 from surprise_ppl.drivers.observe import observe
-from surprise_ppl.experiments.poster.claims import FAILS, HOLDS, Finding, across, whether
+from surprise_ppl.experiments.claims import FAILS, HOLDS, Finding, across, whether
 from surprise_ppl.rules import Delta, Rule, SMiLe
 
 _OUTCOME = 2.0  # in sds of the noise, like the beliefs' widths

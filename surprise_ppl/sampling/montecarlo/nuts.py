@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.drivers.batching.devices import cores
-from surprise_ppl.errors import InputError
 from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.gaussians import Gaussian
 from surprise_ppl.sampling.montecarlo.peaks import MOST_COORDINATES, find_peaks
@@ -33,10 +33,9 @@ class Effort:
     seed: int
 
     def __post_init__(self) -> None:
-        for name, least in (("draws", FEWEST_DRAWS), ("chains", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-                raise InputError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+        ARGUMENT.whole(FEWEST_DRAWS, draws=self.draws)
+        ARGUMENT.whole(1, chains=self.chains)
+        ARGUMENT.whole(0, seed=self.seed)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Each purpose has its own stream, so that asking for one output does not change another."""

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import count
-from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.vision.gaze.clips import Clip, find_clips
 from surprise_ppl.vision.gaze.intervals import label_scores
@@ -64,15 +64,10 @@ def score_gaze(
             `where`, `recode`, `sheet`, `header`, `footer` and `decimal`.
     """
     written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
-    for name, value in asdict(criteria).items():
-        if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
-            raise InputError(f"`{name}` must be a number, 0 or more, not {value!r}.")
-    for name, value, least, most in (
-        ("panel", panel, 1, _LARGEST_PANEL),
-        ("resamples", resamples, 0, _MOST_RESAMPLES),
-    ):
-        if not (isinstance(value, Integral) and least <= value <= most):
-            raise InputError(f"`{name}` must be a whole number from {least} to {most:,}, not {value!r}.")
+    ARGUMENT.nonnegative(**asdict(criteria))
+    ARGUMENT.whole(1, _LARGEST_PANEL, panel=panel)
+    ARGUMENT.whole(0, _MOST_RESAMPLES, resamples=resamples)
+    ARGUMENT.whole(0, seed=seed)
     found = find_clips(clips)
     models = choose_models(model, found)
     rows = rows_by_clip(read_gaze(gaze, written, next(iter(found)) if len(found) == 1 else None), found)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import encode, fold, read_trials
 from surprise_ppl.data.cells import near_duplicate
 from surprise_ppl.data.files import Paths, find_files
@@ -80,9 +81,10 @@ class Format:
 
     def degree(self, clip: str) -> float | None:
         pixels = self.for_clip("pixels_per_degree", clip)
-        if pixels is not None and not (isinstance(pixels, int | float | np.number) and 0 < pixels < np.inf):
-            raise InputError(f"`pixels_per_degree` must be a positive number, not {pixels!r}.")
-        return None if pixels is None else float(pixels)
+        if pixels is None:
+            return None
+        ARGUMENT.positive(pixels_per_degree=pixels)
+        return float(pixels)
 
 
 def read_gaze(gaze: GazeTables, written: Format, only_clip: str | None = None) -> pd.DataFrame:

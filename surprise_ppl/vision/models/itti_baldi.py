@@ -1,13 +1,11 @@
 """Itti and Baldi's surprise, and the Shannon surprise of the same beliefs."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import ClassVar
 
 import numpy as np
 
-from surprise_ppl.errors import InputError
+from surprise_ppl.checks import Checks
 from surprise_ppl.vision.features.contrasts import CHANNELS, PAIRS, channel_means
 from surprise_ppl.vision.features.stream import TICK, FeatureStream, in_parallel
 from surprise_ppl.vision.models import cascade
@@ -35,10 +33,8 @@ class IttiBaldi(MapModel):
     measure: ClassVar = staticmethod(cascade.bayesian)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.forgetting, Real) and 0.01 <= self.forgetting <= 0.999):
-            raise InputError(f"forgetting must be from 0.01 to 0.999, not {self.forgetting!r}.")
-        if not (isinstance(self.spatial_weight, Real) and 0 <= self.spatial_weight < math.inf):
-            raise InputError(f"spatial_weight must be a number from 0 up, not {self.spatial_weight!r}.")
+        Checks().within(0.01, 0.999, forgetting=self.forgetting)
+        Checks().nonnegative(spatial_weight=self.spatial_weight)
 
     def start(self, layout: Layout) -> Mapper:
         return _Watcher(self, layout)

@@ -1,36 +1,50 @@
-"""Refusing the parameters of a task, or of an experiment on it, by name."""
+"""Refusing a setting by its name."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from surprise_ppl.errors import InputError
+from surprise_ppl.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Each method takes the parameters to check as keywords."""
+    """Most methods take the settings to check as keywords."""
 
-    prefix: str  # what comes before a parameter's name in a message
+    naming: str = "{}"  # how a message spells a setting's name
 
     def require(self, holds: bool, name: str, value: Any, requirement: str) -> None:
         if not holds:
-            raise InputError(f"{self.prefix}{name} must be {requirement}, not {value!r}.")
+            raise InputError(f"{self.naming.format(name)} must be {requirement}, not {value!r}.")
 
     def whole(self, least: int, most: float = math.inf, **values: Any) -> None:
         extent = f", {least} or more" if most == math.inf else f" from {least} to {most:,}"
         for name, value in values.items():
             self.require(_is_whole(value) and least <= value <= most, name, value, f"a whole number{extent}")
 
-    def probability(self, **values: Any) -> None:
+    def within(self, low: float, high: float, **values: Any) -> None:
+        """Both ends are allowed, even an infinite one."""
         for name, value in values.items():
-            self.require(is_finite(value) and 0 <= value <= 1, name, value, "a number from 0 to 1")
+            holds = _is_number(value) and low <= value <= high
+            self.require(holds, name, value, f"a number from {low:g} to {high:g}")
+
+    def probability(self, **values: Any) -> None:
+        self.within(0, 1, **values)
 
     def positive(self, **values: Any) -> None:
         for name, value in values.items():
             self.require(is_finite(value) and value > 0, name, value, "a positive number")
+
+    def nonnegative(self, **values: Any) -> None:
+        for name, value in values.items():
+            self.require(is_finite(value) and value >= 0, name, value, "a number, 0 or more")
+
+    def one_of(self, choices: Collection[str], **values: Any) -> None:
+        for name, value in values.items():
+            if not (isinstance(value, str) and value in choices):
+                raise InputError(f"{self.naming.format(name)} can't be {value!r}. {suggest(value, choices)}")
 
     def each(self, check: Callable[..., None], **lists: Any) -> None:
         for name, values in lists.items():
@@ -45,8 +59,15 @@ class Checks:
         return seeds
 
 
+ARGUMENT, JOB = Checks("`{}`"), Checks("job.{}")
+
+
 def is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    return _is_number(value) and math.isfinite(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _is_whole(value: Any) -> bool:

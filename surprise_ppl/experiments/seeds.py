@@ -2,10 +2,9 @@
 
 from typing import NamedTuple, Self
 
+from surprise_ppl.checks import JOB, Checks
 from surprise_ppl.experiments.jobs import Workplace
-from surprise_ppl.tasks.checks import Checks
 
-JOB = Checks("job.")
 _MOST_SEEDS = 1000
 
 
@@ -14,10 +13,12 @@ class Seeds(NamedTuple):
     tuning: range
 
     @classmethod
-    def of(cls, workplace: Workplace, seeds: int, tuning_seeds: int) -> Self:
+    def of(cls, workplace: Workplace, seeds: int, tuning_seeds: int, fewest: int = 2) -> Self:
+        """An interval needs two scored seeds."""
         first = workplace.settings["seed"]
-        Checks("").require(type(first) is int, "seed", first, "one number here, the first of job.seeds")
-        JOB.whole(2, _MOST_SEEDS, seeds=seeds)
+        holds = type(first) is int and first >= 0
+        Checks().require(holds, "seed", first, "one number here, 0 or more: the first of job.seeds")
+        JOB.whole(fewest, _MOST_SEEDS, seeds=seeds)
         JOB.whole(1, _MOST_SEEDS, tuning_seeds=tuning_seeds)
         return cls(range(first, first + seeds), range(first + seeds, first + seeds + tuning_seeds))
 
