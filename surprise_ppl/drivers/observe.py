@@ -16,7 +16,6 @@ from surprise_ppl.drivers.batching.devices import Device
 from surprise_ppl.drivers.batching.sinks import Arrays
 from surprise_ppl.drivers.batching.store import Store
 from surprise_ppl.drivers.labelling import labelled
-from surprise_ppl.drivers.outputs import ERROR_SUFFIX
 from surprise_ppl.drivers.plan import Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
 from surprise_ppl.engines.choice import EngineChoice
@@ -77,12 +76,8 @@ def observe(
     result = _labelled(
         batch, {name: values.reshape(batch.shape + values.shape[2:]) for name, values in flat.items()}
     )
-    optional = outputs is None and not rule.needs_scaled_likelihood and "confidence_corrected" in flat
-    if optional and np.isnan(flat["confidence_corrected"]).all() and not np.isnan(flat["shannon"]).all():
-        return result.drop_vars(
-            ["confidence_corrected", f"confidence_corrected{ERROR_SUFFIX}"], errors="ignore"
-        )
-    return result
+    undefined = request.left_out(lambda name: name in flat and not np.isnan(flat[name]).all())
+    return result.drop_vars(undefined & flat.keys())
 
 
 def _labelled(batch: Batch, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:

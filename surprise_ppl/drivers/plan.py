@@ -1,7 +1,7 @@
 """Checking a request, and reducing it to all that a compiled program depends on."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -166,6 +166,13 @@ class Request:
         outputs = choose_outputs(list(names), plan.program, plan.engine, self.rule, self.reference)
         demands = self._demands(plan.program, outputs, plan.demands.data, can_raise=True)
         return replace(plan, outputs=outputs, demands=demands._replace(capacity=plan.demands.capacity))
+
+    def left_out(self, has_values: Callable[[str], bool]) -> set[str]:
+        """The default outputs that turn out to be undefined on every observed trial."""
+        optional = "confidence_corrected"
+        if self.outputs is None and has_values("shannon") and not has_values(optional):
+            return {optional, optional + ERROR_SUFFIX}
+        return set()
 
     def _demands(
         self, program: Program, outputs: tuple[str, ...], data: tuple[str, ...], can_raise: bool

@@ -72,10 +72,8 @@ def summarise(
         means = {
             name: totals[name] / totals[count_name(name)] for name in (*plan.averaged, *[MSE] * len(truth))
         }
-    undefined = (
-        request.outputs is None and not totals.get(count_name("confidence_corrected"), np.ones(1)).any()
-    )
-    shown = [name for name in averaged if not (undefined and name == "confidence_corrected")]
+    undefined = request.left_out(lambda name: name in plan.averaged and totals[count_name(name)].any())
+    shown = [name for name in averaged if name not in undefined]
     summary = {COUNTED: totals[count_name("shannon")].astype(int), "log_score": -means["shannon"]}
     summary |= {name: means[name] for name in (*shown, *[MSE] * len(truth))}
     arrays = {name: values.reshape(batch.shape[:-1]) for name, values in summary.items()}

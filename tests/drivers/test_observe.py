@@ -61,6 +61,15 @@ def test_default_outputs_attributes_and_precision():
     assert "gamma" not in sp.observe(gaussian, X, params=PARAMS)
 
 
+@pytest.mark.parametrize("driver", [sp.observe, sp.summarise])
+def test_only_observed_trials_can_show_that_a_default_is_undefined(driver):
+    params = {"shape": 2, "rate": 1}
+    assert "confidence_corrected" not in driver(poisson, {"x": [0, 0], "exposure": [0.0, 0.0]}, params=params)
+    assert "confidence_corrected" in driver(
+        poisson, {"x": [np.nan] * 2, "exposure": [1.0, 1.0]}, params=params
+    )
+
+
 def test_confidence_corrected_is_a_default_only_where_defined():
     params = {**PRIOR, "prior_noise": 1.0}
     model = sp.observers.gaussian_unknown_variance
