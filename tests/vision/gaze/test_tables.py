@@ -127,6 +127,7 @@ def test_mistakes_in_maps(study, message):
         ({"model": "other_observer"}, "Did you mean 'other_observers'"),
         ({"time_units": "ms"}, "Did you mean 'time_unit'"),
         ({"blur": [1, -1]}, "blur must be"),
+        ({"seed": -1}, "`seed` must be"),
         ({"video_box": (0, 0, 1)}, "four numbers"),
         ({"pixels_per_degree": {"a": 30}}, "no entry for clip 'b'"),
         ({"pixels_per_degree": 0.03}, "° wide"),
