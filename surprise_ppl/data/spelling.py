@@ -24,6 +24,12 @@ def guard_formula(text: str) -> str:
     return "'" + text if re.match(_FORMULA, text) else text
 
 
+def guard_formulas(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with all its text guarded, headings included."""
+    cells = table.replace(f"^({_FORMULA})", r"'\1", regex=True)
+    return cells.rename(columns=lambda name: guard_formula(str(name)))
+
+
 def spell(value: object) -> str:
     """A value as the text of a cell."""
     if pd.isna(value) is True:

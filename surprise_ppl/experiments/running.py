@@ -16,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from surprise_ppl.data import write_netcdf, write_table
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.data.spelling import guard_formulas
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
@@ -77,7 +78,7 @@ def _files(outcome: Outcome, save: Mapping[str, Any], versions: str) -> dict[str
     files: dict[str, Writer] = {
         "versions.yaml": lambda path: path.write_text(versions, encoding="utf-8"),
         **{
-            name: partial(table.to_csv, sep="\t", index=False, na_rep="n/a")
+            name: partial(guard_formulas(table).to_csv, sep="\t", index=False, na_rep="n/a")
             for name, table in tables.items()
             if not table.empty
         },

@@ -40,7 +40,8 @@ def say(text: str, style: str | None = None) -> None:
 def working(description: str) -> Iterator[Callable[[int, int], None]]:
     """A bar that pulses until it is told how much is done, and of how much."""
     console = _console()
-    columns = TextColumn(description, markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    title = TextColumn("{task.description}", markup=False)  # its first argument is a template
+    columns = title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     hidden = not (console.is_terminal and shows_progress.get())
     with Progress(
         *columns, console=console, transient=True, redirect_stderr=False, disable=hidden

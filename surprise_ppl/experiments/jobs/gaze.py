@@ -1,13 +1,11 @@
 """Maps of video scored against gaze: the ranking of the models, its tables and its figures."""
 
 import re
-from functools import partial
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl.data.spelling import guard_formula
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.groups import keys_in
@@ -17,7 +15,7 @@ from surprise_ppl.vision.gaze.clips import find_clips
 from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS
 from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, score_gaze
 
-_BLURS = [0, 0.5, 1, 2, 3, 4]
+USUAL_BLURS = [0, 0.5, 1, 2, 3, 4]
 _FOR_VIDEOS = ["itti_baldi", "frame_difference", "central_blob"]
 
 
@@ -50,7 +48,7 @@ def run(
         if model is None and not any(clip.maps for clip in found.values()):
             model = _FOR_VIDEOS
         if blur is None:
-            blur = _BLURS if len(found) >= FEWEST_TO_CHOOSE_BLUR else 0
+            blur = USUAL_BLURS if len(found) >= FEWEST_TO_CHOOSE_BLUR else 0
         with terminal.working("Scoring") as progress:
             scores = score_gaze(
                 clips,
@@ -86,11 +84,8 @@ def _as_settings(message: str) -> str:
     """Advice in the command's spelling: `columns={'x': ...}` becomes `job.columns.x=...`."""
     keys = "|".join(keys_in("job/gaze"))
     message = re.sub(rf"`({keys})`|(?<![\w.])({keys})(?==)", lambda key: f"job.{key[1] or key[2]}", message)
-    message = (
-        re.sub(r"(?:job\.columns=)?\{'(\w+)': ([^{}]+)\}", r"job.columns.\1=\2", message)
-        if "columns={" in message
-        else message
-    )
+    if "columns={" in message:
+        message = re.sub(r"(?:job\.columns=)?\{'(\w+)': ([^{}]+)\}", r"job.columns.\1=\2", message)
     return re.sub(r"=\(([^()]*)\)", lambda box: f"=[{box[1].replace(' ', '')}]", message)
 
 
@@ -117,19 +112,19 @@ def _outcome(scores: xr.Dataset) -> Outcome:
         "clips.tsv": _table(scores["by_clip"], "score"),
         "rows.tsv": _table(scores["rows"], "fate"),
     }
-    figures = {"ranking.png": plot_gaze, "agreement.png": plot_gaze_agreement, "clips.png": plot_gaze_clips}
+    figures = {
+        "ranking.png": lambda path: plot_gaze(scores, path=path),
+        "agreement.png": lambda path: plot_gaze_agreement(scores, path=path),
+        "clips.png": lambda path: plot_gaze_clips(scores, path=path),
+    }
     return Outcome(
         scores,
-        _guarded(summary.reset_index()),
+        summary.reset_index(),
         headline,
         [f"Gaze: {describe(scores['rows'])}.", *_verdict(scores)],
-        {name: partial(_draw, plot, scores) for name, plot in figures.items()},
+        figures,
         tables,
     )
-
-
-def _draw(plot: Any, scores: xr.Dataset, path: Any) -> None:
-    plot(scores, path=path)
 
 
 def _verdict(scores: xr.Dataset) -> list[str]:
@@ -143,8 +138,4 @@ def _verdict(scores: xr.Dataset) -> list[str]:
 
 
 def _table(values: xr.DataArray, across: str) -> pd.DataFrame:
-    return _guarded(values.to_dataset(across).to_dataframe().reset_index())
-
-
-def _guarded(table: pd.DataFrame) -> pd.DataFrame:
-    return table.map(lambda cell: guard_formula(cell) if isinstance(cell, str) else cell)
+    return values.to_dataset(across).to_dataframe().reset_index()

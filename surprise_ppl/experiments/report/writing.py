@@ -7,7 +7,7 @@ import pandas as pd
 
 from surprise_ppl.data import read_netcdf
 from surprise_ppl.data.atomic import replacing
-from surprise_ppl.data.spelling import guard_formula
+from surprise_ppl.data.spelling import guard_formulas
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.report.boards import boards_of
 from surprise_ppl.experiments.report.page import page
@@ -60,11 +60,7 @@ def _summary(scored: list[Scored]) -> str:
     """A row for each job and swept setting: first what was swept, and then the scores."""
     tables = [pooled(job.scores, job.swept) for job in scored]
     settings = [
-        table[job.swept].assign(
-            job=guard_formula(job.name),
-            **{key: guard_formula(v) if isinstance(v, str) else v for key, v in job.labels.items()},
-        )
-        for job, table in zip(scored, tables, strict=True)
+        table[job.swept].assign(job=job.name, **job.labels) for job, table in zip(scored, tables, strict=True)
     ]
     if not scored:
         return "job\n"
@@ -74,7 +70,7 @@ def _summary(scored: list[Scored]) -> str:
         [t.drop(columns=job.swept) for job, t in zip(scored, tables, strict=True)], ignore_index=True
     )
     whole = pd.concat([swept[list(first | dict.fromkeys(swept))], scores], axis=1)
-    return whole.to_csv(sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+    return guard_formulas(whole).to_csv(sep="\t", index=False, na_rep="n/a", lineterminator="\n")
 
 
 def _write(path: Path, text: str) -> None:
