@@ -8,8 +8,8 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from surprise_ppl.plot.outcomes import outcome_panel
-from surprise_ppl.plot.outputs import Panel, output_panels, summarised_site
+from surprise_ppl.plot.panels.outcomes import outcome_panel
+from surprise_ppl.plot.panels.outputs import Panel, output_panels, summarised_site
 from surprise_ppl.plot.style import Destination, drawing, literal
 from surprise_ppl.plot.view import View, view_of
 

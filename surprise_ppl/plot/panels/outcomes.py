@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.labelling import CLASS
-from surprise_ppl.plot import marks
-from surprise_ppl.plot.outputs import Panel, draw_output
+from surprise_ppl.plot.panels import marks
+from surprise_ppl.plot.panels.outputs import Panel, draw_output
 from surprise_ppl.plot.style import COLOURS, GREY, add_legend, literal, spelt
 from surprise_ppl.plot.view import View
 

@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from scipy.stats import norm
 
-from surprise_ppl.plot.poster.bands import band
+from surprise_ppl.plot.replications.bands import band
 from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing
 
 

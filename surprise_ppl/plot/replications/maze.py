@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from surprise_ppl.plot.poster.bands import band
+from surprise_ppl.plot.replications.bands import band
 from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing
 
 _STEPS_SHOWN = 2000

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.labelling import CLASS
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX
-from surprise_ppl.plot import marks
+from surprise_ppl.plot.panels import marks
 from surprise_ppl.plot.style import COLOURS, add_legend, literal, spelt
 from surprise_ppl.plot.view import View
 from surprise_ppl.tasks import truths

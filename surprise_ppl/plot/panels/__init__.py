@@ -1,0 +1,1 @@
+"""The panels of which the figure of one sequence is made."""

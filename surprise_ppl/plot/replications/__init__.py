@@ -1,0 +1,1 @@
+"""The figures of `experiment=gaussian`, `experiment=maze` and `experiment=volatile`."""
