@@ -1,6 +1,7 @@
 """The grid of cells that covers a picture, and blurring on it."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,8 +29,8 @@ def layout_of(video: Video, grid: Any = None) -> Layout:
     return Layout(int(grid[0]), int(grid[1]), video.width, video.height, video.frame_rate, video.name)
 
 
-def cell_centres(cells: int, pixels: int) -> np.ndarray:
-    return (np.arange(cells) + 0.5) * pixels / cells
+def cell_centres(cells: int, length: float) -> np.ndarray:
+    return (np.arange(cells) + 0.5) * length / cells
 
 
 def check_blur(blur: Any) -> None:
@@ -37,6 +38,6 @@ def check_blur(blur: Any) -> None:
         raise InputError(f"blur must be a Gaussian's σ in cells, from 0 to {_WIDEST_BLUR}, not {blur!r}.")
 
 
-def blurred(maps: np.ndarray, blur: float) -> np.ndarray:
-    """A Gaussian blur of the last two axes. Edges reflect, so it favours no position."""
-    return gaussian_filter(maps, blur, mode="reflect", axes=(-2, -1)) if blur else maps
+def blurred(maps: np.ndarray, blur: float | Sequence[float]) -> np.ndarray:
+    """A Gaussian blur of the last two axes, with one σ or one for each. Edges reflect, so it favours no position."""
+    return gaussian_filter(maps, blur, mode="reflect", axes=(-2, -1)) if np.any(blur) else maps

@@ -13,7 +13,7 @@ import xarray as xr
 from surprise_ppl.errors import InputError
 from surprise_ppl.vision.grid import blurred, cell_centres, check_blur, layout_of
 from surprise_ppl.vision.models.base import Layout, MapModel
-from surprise_ppl.vision.models.registry import resolve
+from surprise_ppl.vision.models.registry import by_label, resolve
 from surprise_ppl.vision.storing import in_memory, on_disk
 from surprise_ppl.vision.video.base import Video
 from surprise_ppl.vision.video.chunks import chunks
@@ -53,7 +53,8 @@ def surprise_maps(
 
     `time` gives each frame's onset in seconds, and `x` and `y` the cells' centres in displayed pixels.
     """
-    models, several = _labelled(model), isinstance(model, Mapping | list | tuple)
+    models = {label: resolve(one) for label, one in by_label(model).items()}
+    several = isinstance(model, Mapping | list | tuple)
     check_blur(blur)
     if channels:
         _check_channels(models)
@@ -63,19 +64,6 @@ def surprise_maps(
         return in_memory(run.pieces(progress), run.label)
     require_other_file(video, store)
     return on_disk(run.pieces(progress), run.label, store)
-
-
-def _labelled(model: Any) -> dict[str, MapModel]:
-    if isinstance(model, Mapping):
-        models = {str(label): resolve(one) for label, one in model.items()}
-    else:
-        resolved = [resolve(one) for one in (model if isinstance(model, list | tuple) else [model])]
-        models = {one.name: one for one in resolved}
-        if len(models) < len(resolved):
-            raise InputError("Two of the models share a name. Give a dict, with a label for each.")
-    if not models:
-        raise InputError("No model was given.")
-    return models
 
 
 def _check_channels(models: Mapping[str, MapModel]) -> None:

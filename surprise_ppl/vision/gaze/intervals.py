@@ -18,8 +18,7 @@ def label_scores(
     """Every model meets the same samples of clips, so differences are paired."""
     first = next(iter(tallies.values()))
     levels, count = first.weight.shape
-    drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples * (count > 1))
-    copies = np.vstack([np.ones(count), drawn])
+    copies = resampled_clips(count, resamples, seed)
     # (score, model, level, sample)
     samples = np.array([[own.scores(copies, level) for level in range(levels)] for own in tallies.values()])
     samples = np.moveaxis(samples, 2, 0)
@@ -52,6 +51,12 @@ def label_scores(
         "sigma": ("sigma", blurs, {"units": "cells"}),
     }
     return xr.Dataset(variables, coords)
+
+
+def resampled_clips(count: int, resamples: int, seed: int) -> np.ndarray:
+    """(sample, clip): how often each sample holds each clip. The first is the clips as they are."""
+    drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples * (count > 1))
+    return np.vstack([np.ones(count), drawn])
 
 
 def _summarised(samples: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from scipy.stats import hypergeom
 
 from surprise_ppl.vision.gaze.landings import Landings
 from surprise_ppl.vision.gaze.screen import STANDARD_GRID, Screen
+from surprise_ppl.vision.grid import cell_centres
 
 OTHER_OBSERVERS = "other_observers"
 
@@ -26,7 +27,7 @@ def gaze_density(gaze: np.ndarray, screen: Screen, shape: tuple[int, int] = STAN
     """(moment, y, x): a Gaussian one cell wide at each known position of `gaze`, (moment, recording, 2)."""
 
     def bumps(centres: np.ndarray, length: float, cells: int) -> np.ndarray:
-        offsets = (np.arange(cells) + 0.5) * length / cells - centres[..., None]
+        offsets = cell_centres(cells, length) - centres[..., None]
         return np.nan_to_num(np.exp(-0.5 * (offsets / screen.cell) ** 2))
 
     down, across = bumps(gaze[..., 1], screen.height, shape[0]), bumps(gaze[..., 0], screen.width, shape[1])

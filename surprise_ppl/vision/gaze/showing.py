@@ -13,8 +13,9 @@ from surprise_ppl.vision.gaze.landings import Landings
 from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS, gaze_density
 from surprise_ppl.vision.gaze.screen import STANDARD_GRID
 from surprise_ppl.vision.gaze.tallies import Showing
+from surprise_ppl.vision.grid import cell_centres
 from surprise_ppl.vision.maps import surprise_maps
-from surprise_ppl.vision.models.registry import MODELS, resolve
+from surprise_ppl.vision.models.registry import MODELS, by_label, resolve
 
 _ROUNDING = 1e-7  # s; an onset that falls on a frame's own time belongs to that frame
 
@@ -22,16 +23,7 @@ _ROUNDING = 1e-7  # s; an onset that falls on a frame's own time belongs to that
 def choose_models(model: Any, clips: Mapping[str, Clip]) -> dict[str, Any]:
     """By label: a MapModel to run, the name of maps that exist, or OTHER_OBSERVERS."""
     saved = list(dict.fromkeys(name for clip in clips.values() for name in clip.maps))
-    model = (saved or "itti_baldi") if model is None else model
-    if isinstance(model, Mapping):
-        models = {str(label): one for label, one in model.items()}
-    else:
-        given = list(model) if isinstance(model, list | tuple) else [model]
-        models = {getattr(one, "name", str(one)): one for one in given}
-        if len(models) < len(given):
-            raise InputError("Two of the models share a name. Give a dict, with a label for each.")
-    if not models:
-        raise InputError("No model was given.")
+    models = by_label((saved or "itti_baldi") if model is None else model)
     for label, one in models.items():
         known = [*(saved or MODELS), OTHER_OBSERVERS]
         if (saved or isinstance(one, str)) and one not in known:
@@ -81,8 +73,8 @@ def _require_whole(maps: xr.DataArray, clip: Clip, place: str) -> None:
             f"{place} run from {time[0]:g} to {time[-1]:g} s, but their `duration` is {screen.duration:g} s. "
             "To score a part of a clip, keep its first frames and set that attribute."
         )
-    for dim, step in zip("yx", screen.spacing(maps.shape), strict=True):
-        centres = (np.arange(maps.sizes[dim]) + 0.5) * step
+    for dim, length in (("y", screen.height), ("x", screen.width)):
+        centres, step = cell_centres(maps.sizes[dim], length), length / maps.sizes[dim]
         if dim in maps.coords and not np.allclose(maps[dim].values, centres, rtol=0, atol=0.51 * step):
             raise InputError(f"{place} do not cover the frame evenly in {dim}, in pixels from its top left.")
 

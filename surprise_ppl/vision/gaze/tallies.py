@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
+from surprise_ppl.vision import grid
 from surprise_ppl.vision.gaze import uniform
 from surprise_ppl.vision.gaze.landings import Landings
 from surprise_ppl.vision.gaze.screen import cells_at
@@ -41,7 +41,7 @@ class Showing:
     def blurred(self, frames: np.ndarray, blur: float) -> np.ndarray:
         screen = self.landings.screen
         sigmas = blur * screen.cell / screen.spacing(self.shape)
-        return ndimage.gaussian_filter(frames, sigmas, mode="reflect", axes=(1, 2))
+        return grid.blurred(frames, sigmas.tolist())
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from surprise_ppl.vision.grid import cell_centres
 from surprise_ppl.vision.models.base import CELL, Layout, MapModel, Mapper
 
 
@@ -35,6 +36,6 @@ class CentralBlob(MapModel):
     name = "central_blob"
 
     def start(self, layout: Layout) -> Mapper:
-        y, x = ((np.arange(count) + 0.5) / count - 0.5 for count in (layout.rows, layout.columns))
+        y, x = (cell_centres(count, 1) - 0.5 for count in (layout.rows, layout.columns))
         blob = np.exp(-(y[:, None] ** 2 + x**2) / (2 * 0.25**2))
         return lambda frames, times: np.broadcast_to(blob, (len(frames), *blob.shape))

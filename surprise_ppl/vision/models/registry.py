@@ -1,6 +1,8 @@
 """The models that `model=` can name."""
 
 import importlib
+from collections.abc import Mapping
+from typing import Any
 
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.vision.models.base import MapModel
@@ -40,3 +42,17 @@ def resolve(model: str | MapModel) -> MapModel:
     if not isinstance(model, str):
         raise InputError(f"A model is a name such as 'itti_baldi', or a MapModel object, not {model!r}.")
     return model_class(model)()
+
+
+def by_label(given: Any) -> dict[str, Any]:
+    """One model, a list or a dict of them, as a dict. Names are left as they are."""
+    if isinstance(given, Mapping):
+        models = {str(label): one for label, one in given.items()}
+    else:
+        several = given if isinstance(given, list | tuple) else [given]
+        models = {getattr(one, "name", str(one)): one for one in several}
+        if len(models) < len(several):
+            raise InputError("Two of the models share a name. Give a dict, with a label for each.")
+    if not models:
+        raise InputError("No model was given.")
+    return models
