@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+from PIL import Image
 
 from surprise_ppl.experiments import cli
 
@@ -36,6 +37,12 @@ class Desk:
         """Where to write a figure, which the text shows as figures/NAME."""
         (self.paper / "figures").mkdir(exist_ok=True)
         return self.paper / "figures" / name
+
+    def keep_figure(self, source: Path, name: str) -> None:
+        """Copies a run's figure. With a palette, the file is a third of the size."""
+        with Image.open(source) as image:
+            paletted = image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)
+            paletted.save(self.figure(name), optimize=True)
 
     def fill(self, block: str, content: str | pd.DataFrame) -> None:
         """Rewrites what stands between `<!-- BLOCK -->` and `<!-- /BLOCK -->` in the chapter."""

@@ -1,16 +1,14 @@
 """Itti and Baldi's experiment on public clips: every model's maps, `job=gaze`, and the paper's claims."""
 
 from itertools import pairwise
-from pathlib import Path
 
 import pandas as pd
 import xarray as xr
-from PIL import Image
 
-import surprise_ppl as sp
+from paper.chapters.maps import cached_maps
 from paper.desk import Desk
-from surprise_ppl.data import read_netcdf, write_netcdf
-from surprise_ppl.vision.scene import Dinov2, Scene, SceneNoSurprise, SceneShannon, Shared
+from surprise_ppl.data import read_netcdf
+from surprise_ppl.experiments.claims import FAILS, HOLDS, UNDECIDED, Interval
 
 SURPRISE, PEOPLE = "itti_baldi", "other_observers"
 COMPARATORS = "variance orientation entropy dct colour intensity flicker motion saliency outlier".split()  # noqa: SIM905
@@ -25,18 +23,14 @@ _OBSERVERS = 32
 
 def build(desk: Desk) -> None:
     data, maps = desk.public("data/hevc_gaze"), desk.runs / "gaze_maps"
-    for video in sorted(data.glob("*.avi")):
-        _cache_maps(video, maps)
+    cached_maps(data, maps, MODELS)
     models = ",".join([*MODELS, PEOPLE])
     job = ["job=gaze", f"job.clips='{maps}'", f"job.gaze='{data}/*.csv'", f"job.model=[{models}]"]
     tuned = desk.run("gaze", *job)
     plain = desk.run("gaze_unblurred", *job, "job.blur=0", f"job.panel={_OBSERVERS}", "job.resamples=0")
     scores, unblurred = read_netcdf(tuned / "results.nc"), read_netcdf(plain / "results.nc")
     for name in ("ranking", "agreement", "clips"):
-        with Image.open(tuned / f"{name}.png") as image:  # a palette keeps the file small
-            image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
-                desk.figure(f"gaze_{name}.png"), optimize=True
-            )
+        desk.keep_figure(tuned / f"{name}.png", f"gaze_{name}.png")
     desk.fill("ranking", _ranking(scores, unblurred))
     desk.fill("claims", pd.DataFrame(_claims(scores), columns=["claim", "here", "verdict"]))
     desk.fill("order", _order(scores))
@@ -44,26 +38,12 @@ def build(desk: Desk) -> None:
     desk.fill("scene", _scene(scores))
 
 
-def _cache_maps(video: Path, folder: Path) -> None:
-    files = {model: folder / model / f"{video.stem}.nc" for model in MODELS}
-    if missing := [model for model, file in files.items() if not file.exists()]:
-        print(f"Mapping {video.name} with {len(missing)} models")
-        network = Shared(Dinov2())  # computed once for the three models that use it
-        shared = {kind.name: kind(network) for kind in (Scene, SceneShannon, SceneNoSurprise)}
-        maps = sp.vision.surprise_maps(video, [shared.get(model, model) for model in missing])
-        for model in missing:
-            files[model].parent.mkdir(parents=True, exist_ok=True)
-            write_netcdf(maps.sel(model=model, drop=True).to_dataset(name=model), files[model])
-
-
 def _interval(values: xr.DataArray, form: str = ".3f") -> str:
-    estimate, low, high = (format(value, form).replace("-", "−") for value in values.values)
-    return f"{estimate} ({low} to {high})"
+    return format(Interval(*values.values), form)
 
 
 def _exceeds(values: xr.DataArray, level: float = 0) -> str:
-    _, low, high = values.values
-    return "holds" if low > level else "does not hold" if high < level else "undecided"
+    return Interval(*values.values).above(level)
 
 
 def _score(scores: xr.Dataset, score: str, model: str, agreement: int = 1) -> xr.DataArray:
@@ -105,10 +85,10 @@ def _claims(scores: xr.Dataset) -> list[tuple[str, str, str]]:
     claims = [("Surprise attracts gaze", f"shuffled AUC {_interval(shuffled)}", _exceeds(shuffled, 0.5))]
     for level, published in PUBLISHED_SHARES.items():
         share = _score(scores, "above_average", SURPRISE, level)
-        verdict = {"holds": "higher here", "undecided": "consistent"}.get(_exceeds(share, published))
+        verdict = {HOLDS: "higher here", UNDECIDED: "consistent"}.get(_exceeds(share, published))
         who = "all saccades" if level == 1 else f"those on which {level} observers agree"
         claim = f"{published:.0%} of {who} land above the average surprise"
-        claims.append((claim, _interval(share, ".0%"), verdict or "does not hold"))
+        claims.append((claim, _interval(share, ".0%"), verdict or FAILS))
     rise = scores["rise"].sel(score="above_average", model=SURPRISE, agreement=4)
     claims.append(
         ("The share rises with agreement", f"by {_interval(100 * rise, '.0f')} points", _exceeds(rise))
@@ -126,11 +106,11 @@ def _claims(scores: xr.Dataset) -> list[tuple[str, str, str]]:
 def _best_of_all(scores: xr.Dataset, score: str, level: int, where: str) -> tuple[str, str, str]:
     rank = _ranks(scores, score, [SURPRISE, *COMPARATORS], level)[SURPRISE]
     verdicts = {other: _exceeds(_lead(scores, score, SURPRISE, other, level)) for other in COMPARATORS}
-    ahead = [f"`{other}`" for other, verdict in verdicts.items() if verdict == "does not hold"]
+    ahead = [f"`{other}`" for other, verdict in verdicts.items() if verdict == FAILS]
     here = f"place {rank} of {len(COMPARATORS) + 1}" + (
         f"; clearly behind {', '.join(ahead)}" if ahead else ""
     )
-    verdict = "does not hold" if ahead else "holds" if set(verdicts.values()) == {"holds"} else "undecided"
+    verdict = FAILS if ahead else HOLDS if set(verdicts.values()) == {HOLDS} else UNDECIDED
     return f"Surprise beats all ten comparators, in {_NAMES[score]}{where}", here, verdict
 
 

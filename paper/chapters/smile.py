@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 
 import pandas as pd
-from PIL import Image
 
 from paper.desk import Desk
 
@@ -14,10 +13,7 @@ def build(desk: Desk) -> None:
     for folder in (gaussian, maze):
         desk.fill(f"{folder.name} claims", _table(folder, "summary").rename(columns={"measured": "here"}))
         for figure in folder.glob("*.png"):
-            with Image.open(figure) as image:  # with a palette, the file is a third of the size
-                image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
-                    desk.figure(f"smile_{figure.name}"), optimize=True
-                )
+            desk.keep_figure(figure, f"smile_{figure.name}")
     desk.fill("rules", _table(gaussian, "rules"))
     desk.fill("learners", _table(maze, "learners"))
     desk.fill("em steps", _em_steps(_table(maze, "tuning_em")))

@@ -39,5 +39,5 @@ def check_blur(blur: Any) -> None:
 
 
 def blurred(maps: np.ndarray, blur: float | Sequence[float]) -> np.ndarray:
-    """A Gaussian blur of the last two axes, with one σ or one for each. Edges reflect, so it favours no position."""
+    """A Gaussian blur of the last two axes, by a σ for both or each. Edges reflect, to favour no place."""
     return gaussian_filter(maps, blur, mode="reflect", axes=(-2, -1)) if np.any(blur) else maps
