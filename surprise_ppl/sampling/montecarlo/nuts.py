@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 
 from surprise_ppl.checks import ARGUMENT
-from surprise_ppl.drivers.batching.devices import cores
 from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.gaussians import Gaussian
 from surprise_ppl.sampling.montecarlo.peaks import MOST_COORDINATES, find_peaks
+from surprise_ppl.sampling.montecarlo.threads import on_every_core
 
 _WARMUP = 600
 _ACCEPTANCES = (0.85, 0.99)  # the second is used if the first gives divergences
@@ -78,15 +77,11 @@ def sample(density: Density, scattered: np.ndarray, effort: Effort, rng: np.rand
     starts = [_start(density, peaks[chain % len(peaks)], rng) for chain in range(effort.chains)]
     chain = functools.partial(_chain, density, main.mean, factor, _jumps(peaks), effort.draws)
 
-    def run(start: np.ndarray, seed: int, acceptance: float) -> Any:
-        with jax.enable_x64(True):  # the setting is local to a thread
-            return jax.device_get(chain(start, seed, acceptance))
-
     for acceptance in _ACCEPTANCES:
         seeds = rng.integers(2**62, size=effort.chains)
-        with ThreadPoolExecutor(cores()) as pool:
-            chains = pool.map(run, main.whitened(np.array(starts)), seeds, itertools.repeat(acceptance))
-            draws = Draws(*jax.tree.map(lambda *parts: np.stack(parts), *chains))
+        settings = zip(main.whitened(np.array(starts)), seeds, itertools.repeat(acceptance))
+        chains = on_every_core(lambda own: chain(*own), settings)
+        draws = Draws(*jax.tree.map(lambda *parts: np.stack(parts), *chains))
         if not draws.stats["diverging"].any():
             break
     return draws
