@@ -23,7 +23,8 @@ def fingerprint(study: Study | Workplace) -> str:
     """Where the job runs has no say, so it can be resumed with another launcher or device."""
     settings = {key: value for key, value in study.settings.items() if key != "device"}
     if isinstance(study, Workplace):
-        return digest([settings, list(_file_stamps(settings["job"])), surprise_ppl.__version__])
+        read = {key: value for key, value in settings["job"].items() if key != "store"}
+        return digest([settings, list(_file_stamps(read)), surprise_ppl.__version__])
     addresses = [settings["observer"]["model"], *(settings[group][TARGET] for group in ("job", "rule"))]
     sources = [_source_hashes(address) for address in addresses]
     return digest([settings, sources, _data_hashes(study.sample.dataset), surprise_ppl.__version__])
@@ -34,11 +35,17 @@ def _file_stamps(setting: Any) -> Iterator[tuple[str, int, int]]:
     if isinstance(setting, dict | list):
         for inner in setting.values() if isinstance(setting, dict) else setting:
             yield from _file_stamps(inner)
-    elif isinstance(setting, str):
-        for place in map(Path, sorted({setting, *glob.glob(setting)})):  # noqa: PTH207
-            with suppress(OSError):  # most settings are not paths
-                for file in sorted(place.iterdir()) if setting and place.is_dir() else [place]:
-                    yield str(file), file.stat().st_size, file.stat().st_mtime_ns
+    elif isinstance(setting, str) and setting:
+        with suppress(OSError, RuntimeError):  # most settings are not paths
+            for file in _files_at(str(Path(setting).expanduser())):
+                yield str(file), file.stat().st_size, file.stat().st_mtime_ns
+
+
+def _files_at(pattern: str) -> list[Path]:
+    """A folder stands for its files and its MODEL/CLIP.nc maps. Its other folders may be the sweep's own."""
+    places = [Path(place) for place in {pattern, *glob.glob(pattern, recursive=True)}]  # noqa: PTH207
+    inside = [file for place in places for file in (*place.glob("*"), *place.glob("*/*.nc"))]
+    return sorted(file for file in {*places, *inside} if file.is_file())
 
 
 def _data_hashes(data: xr.Dataset) -> dict[str, list[str]]:

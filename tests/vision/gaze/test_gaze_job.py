@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
 from surprise_ppl.experiments.cli import main
+from surprise_ppl.experiments.jobs import Workplace
+from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
 
 
 @pytest.fixture
@@ -48,6 +50,23 @@ def test_from_videos_and_then_from_their_saved_maps(films, capsys):
 
     assert main([*common, "job.clips=*.avi", models, "job.store=maps"]) == 1
     assert ".nc exists" in capsys.readouterr().err
+
+
+def test_a_sweep_may_be_saved_beside_its_clips(films):
+    sweep = ["-m", "job=gaze", "job.clips=.", "job.gaze=*.csv", "job.model=central_blob", "job.panel=2,3"]
+    assert main([*sweep, "job.resamples=0", "job.blur=0", "save.figures=false", "hydra.sweep.dir=out"]) == 0
+    assert len(list(films.glob("out/jobs/*/results.nc"))) == 2
+
+
+@pytest.mark.parametrize("setting", ["~/maps", "~/maps/*/*.nc"])
+def test_a_sweep_notices_changed_maps(tmp_path, monkeypatch, setting):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (file := tmp_path / "maps/model/a.nc").parent.mkdir(parents=True)
+    workplace = Workplace({"job": {"clips": setting}})
+    file.write_bytes(b"first")
+    before = fingerprint(workplace)
+    file.write_bytes(b"the second")
+    assert fingerprint(workplace) != before
 
 
 @pytest.mark.parametrize(
