@@ -13,12 +13,13 @@ from surprise_ppl.drivers.batching.batch import Batch
 from surprise_ppl.drivers.batching.sinks import Arrays
 from surprise_ppl.drivers.labelling import place_of
 from surprise_ppl.drivers.parameters import Parameters
-from surprise_ppl.drivers.plan import Plan, Request
+from surprise_ppl.drivers.plan import Request
 from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.fitting.arms import choice_arguments, refuse_unlinked_arms
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.priors import Prior
 from surprise_ppl.fitting.reading import read, sources
@@ -70,9 +71,15 @@ class Behaviour:
         _refuse_sweeps(batch.request.parameters, sequences)
         sheet = Sheet(sequences.dataset, batch.sizes, by)
         observer = _observer(batch, sheet, chooses)
+        if (
+            isinstance(candidate.response, Choice)
+            and candidate.response.arms is None
+            and not observer.chooses
+        ):
+            refuse_unlinked_arms(batch)
 
         inputs, usable = _inputs(batch, sheet, candidate.response.inputs(observer))
-        responses, labels = _responses(sheet, observer)
+        responses, labels = _responses(batch, sheet, observer)
         previous = pd.DataFrame(responses).ffill(axis=1).shift(axis=1).to_numpy()
         pilot = Pilot(inputs, np.where(usable, responses, np.nan), previous, labels)
         try:
@@ -154,25 +161,6 @@ def _fixed(candidate: Candidate, batch: Batch) -> dict[str, np.ndarray]:
     return {name: values[of_lane, None].astype(float) for name, (values, of_lane) in rows.items()}
 
 
-def choice_arguments(sequences: Sequences, plan: Plan) -> list[str]:
-    """The observer's arguments, other than the outcome, that hold the person's own response."""
-    if RESPONSE not in sequences.dataset:
-        return []
-    response = sequences.dataset[RESPONSE]
-    return [
-        argument
-        for argument, column in sequences.columns.items()
-        if column == RESPONSE
-        or (
-            argument not in plan.program.observation_arguments
-            and response.notnull().any()
-            and (
-                (sequences.dataset[column].astype(object) == response.astype(object)) | response.isnull()
-            ).all()
-        )
-    ]
-
-
 def _observer(batch: Batch, sheet: Sheet, chooses: bool) -> Observer:
     plan, sequences, periods = batch.plan, batch.sequences, {}
     if plan.periods:
@@ -199,12 +187,14 @@ def column_cells(batch: Batch, sheet: Sheet, name: str) -> np.ndarray:
     return sheet.cells(xr.Variable(column.dims, encode(column)[0])).astype(float)
 
 
-def _responses(sheet: Sheet, observer: Observer) -> tuple[np.ndarray, list[Any] | None]:
-    """Responses that name outcomes are numbered as the outcomes are."""
+def _responses(batch: Batch, sheet: Sheet, observer: Observer) -> tuple[np.ndarray, list[Any] | None]:
+    """Responses that name arms or outcomes are numbered as the observer numbers those."""
     if RESPONSE not in sheet.dataset:
         return np.full(sheet.padding.shape, np.nan), None
     column = sheet.dataset[RESPONSE]
-    if observer.outcome_labels and not observer.chooses:
+    if chosen := choice_arguments(batch.sequences, batch.plan):
+        column = column.assign_attrs(categories=batch.sequences.categories.get(chosen[0]))
+    elif observer.outcome_labels and not observer.chooses:
         given = set(pd.Series(column.values.ravel()).dropna()) - {""}
         if given <= set(observer.outcome_labels):
             column = column.assign_attrs(categories=observer.outcome_labels)

@@ -14,7 +14,8 @@ from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.behaviour import Behaviour, Options, choice_arguments, read_data
+from surprise_ppl.fitting.arms import choice_arguments
+from surprise_ppl.fitting.behaviour import Behaviour, Options, read_data
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.environment import Environment, World
 from surprise_ppl.fitting.fitted import require_fit
