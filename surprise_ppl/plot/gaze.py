@@ -40,7 +40,7 @@ def plot_gaze(scores: xr.Dataset, *, path: Destination = None) -> Figure:
         panels[0].set_yticks(rows, _labels(scores["model"]))
         panels[0].set_ylim(len(rows) - 0.5, -0.5)
         clips = scores.sizes["clip"]
-        bars = f" on {clips} clips, with 95% intervals over clips" if clips > 1 else ""
+        bars = f" on {clips} clips" * (clips > 1) + ", with 95% intervals over clips" * _has_intervals(scores)
         figure.suptitle(
             f"{scores['landings'].values[0]:,.0f} landings{bars}. The dotted line is chance.", size=9
         )
@@ -50,6 +50,7 @@ def plot_gaze(scores: xr.Dataset, *, path: Destination = None) -> Figure:
 def plot_gaze_agreement(scores: xr.Dataset, *, path: Destination = None) -> Figure:
     """The share of landings above the map's average, as more observers agree on the place."""
     models, levels = ranked(scores), scores["agreement"].values
+    label = "landings" + ", with a 95% interval" * _has_intervals(scores)
     across, down = min(len(models), _PANELS_ACROSS), -(-len(models) // _PANELS_ACROSS)
     with drawing((max(2 * across, 5), 1 + 1.7 * down), path) as figure:
         panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
@@ -58,7 +59,7 @@ def plot_gaze_agreement(scores: xr.Dataset, *, path: Destination = None) -> Figu
             share, low, high = own.sel(score="above_average").values.T
             chance = own.sel(score="above_average_by_chance", statistic="estimate")
             axes.fill_between(levels, low, high, color=COLOURS[0], alpha=0.18, linewidth=0)
-            axes.plot(levels, share, marker=".", color=COLOURS[0], label="landings, with a 95% interval")
+            axes.plot(levels, share, marker=".", color=COLOURS[0], label=label)
             axes.plot(levels, chance, linestyle=":", color=GREY, label="random places")
             axes.set_title(literal(spelt(model)), size=9)
             axes.set_ylim(0, 102)
@@ -90,6 +91,10 @@ def plot_gaze_clips(scores: xr.Dataset, *, path: Destination = None) -> Figure:
                 ink = "white" if abs(value - 0.5) > 0.27 else "black"
                 axes.text(column, row, f"{value:.2f}", ha="center", va="center", size=7, color=ink)
     return figure
+
+
+def _has_intervals(scores: xr.Dataset) -> bool:
+    return bool(scores["nss_low"].notnull().any())
 
 
 def _labels(names: xr.DataArray) -> list[str]:

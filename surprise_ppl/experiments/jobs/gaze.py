@@ -129,6 +129,8 @@ def _outcome(scores: xr.Dataset) -> Outcome:
 
 def _verdict(scores: xr.Dataset) -> list[str]:
     rivals = [name for name in scores["model"].values.tolist() if name != OTHER_OBSERVERS]
+    if scores.attrs["resamples"] and scores["nss_low"].isnull().all():
+        return ["Intervals need three clips or more."]
     if len(rivals) < 2 or scores["shuffled_auc_low"].isnull().any():
         return []
     pair = {"model": rivals[0], "versus": rivals[1]}

@@ -9,6 +9,7 @@ import xarray as xr
 from surprise_ppl.vision.gaze.tallies import SCORES, Tally
 
 STATISTICS = ("estimate", "low", "high")
+_FEWEST_CLIPS = 3  # every resample of two that has a shuffled AUC has the same one
 _TAILS = (0.025, 0.975)
 
 
@@ -55,7 +56,8 @@ def label_scores(
 
 def resampled_clips(count: int, resamples: int, seed: int) -> np.ndarray:
     """(sample, clip): how often each sample holds each clip. The first is the clips as they are."""
-    drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples * (count > 1))
+    resamples *= count >= _FEWEST_CLIPS
+    drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
     return np.vstack([np.ones(count), drawn])
 
 

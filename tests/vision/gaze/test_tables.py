@@ -105,6 +105,12 @@ def test_one_clip_has_no_shuffled_auc(study):
     assert_allclose(scores.nss, score(maps, gaze).by_clip.sel(score="nss", clip="b"))
 
 
+def test_two_clips_have_a_shuffled_auc_but_no_interval(study):
+    maps, gaze = study
+    scores = sp.vision.score_gaze({clip: maps[clip] for clip in "ab"}, gaze[gaze["clip"].isin(["a", "b"])])
+    assert scores.shuffled_auc.notnull() and scores.shuffled_auc_low.isnull() and scores.nss_high.isnull()
+
+
 MISTAKES_IN_MAPS = {
     "lack the attributes": lambda m: m.drop_attrs(),
     "Select or average": lambda m: m.expand_dims(channel=2),
