@@ -130,6 +130,17 @@ def test_a_custom_observer(command, address):
     assert_allclose(result.prediction, (7 / 4 + before / 9) / (1 / 4 + np.arange(50) / 9))
 
 
+def test_the_summary_has_the_mean_size_of_prediction_errors(command):
+    command(
+        "rule=bayes outputs=[prediction,absolute_error,squared_error] dataset.trials=50 save.figures=false "
+        "hydra.run.dir=r"
+    )
+    errors = (sp.load("r").x - sp.load("r").prediction).values
+    summary = pd.read_csv("r/summary.tsv", sep="\t")
+    assert list(summary) == ["absolute_error", "squared_error"]
+    assert_allclose(summary.iloc[0], [np.abs(errors).mean(), (errors**2).mean()])
+
+
 def test_table_options_a_fixed_vector_and_labels_that_look_like_markup(command):
     Path("t.csv").write_text(
         "My study\nwho;tone;level\nA;[/b];0,5\nA;hi;0,5\nA;=lo;1,5\nA;=lo;0,5\nB;=lo;0,5\nB;high;0,5\nend;;\n"

@@ -16,6 +16,7 @@ from surprise_ppl.plot.view import outer_dims
 from surprise_ppl.tasks import truths
 
 LOG_SCORE = "log_score"
+_PREDICTION_ERRORS = ("absolute_error", "squared_error")
 
 
 def squared_error(result: xr.Dataset, site: str) -> xr.DataArray:
@@ -50,9 +51,10 @@ def scores_of(result: xr.Dataset, true_site: str | None) -> xr.Dataset:
 
 
 def _averaged(result: xr.Dataset, dims: list[str], true_site: str | None) -> Iterator[tuple[str, np.ndarray]]:
-    """The outputs that are a single surprise or rate, and the squared error."""
+    """The outputs that are a single surprise, rate or size of error, and the squared error from the truth."""
     for name, output in result.data_vars.items():
-        if output.ndim == len(dims) + 1 and not output.attrs["units"].startswith("as "):
+        has_scale = output.attrs["units"].startswith("as ")
+        if output.ndim == len(dims) + 1 and (name in _PREDICTION_ERRORS or not has_scale):
             yield str(name), output.values
     if true_site and f"{true_site}_mean" in result:
         yield MSE, squared_error(result, true_site).transpose(*dims, TRIAL).values
