@@ -145,3 +145,10 @@ def test_a_belief_shares_the_top_panel_only_if_it_is_on_that_scale(model, data, 
     figure.canvas.draw()
     assert labels(figure)[1] == second and "adaptation rate γ" not in labels(figure)
     assert any(text.get_text().startswith(legend) for text in figure.findobj(Text))
+
+
+def test_long_names_of_outputs_are_spelt_in_words(ragged):
+    renamed = ragged[["shannon", "bayesian"]].rename(
+        shannon="log_bayes_factor", bayesian="state_prediction_error"
+    )
+    assert labels(sp.plot(renamed))[1:] == ["log Bayes factor (bits)", "state prediction error (bits)"]

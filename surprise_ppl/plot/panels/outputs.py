@@ -22,6 +22,10 @@ _NAMES = {
     "shannon": "Shannon\nsurprise",
     "bayesian": "Bayesian\nsurprise",
     "confidence_corrected": "confidence-\ncorrected",
+    "bayesian_reverse": "Bayesian,\nreversed",
+    "log_bayes_factor": "log Bayes\nfactor",
+    "postdictive": "postdictive\nsurprise",
+    "state_prediction_error": "state\nprediction\nerror",
     "gamma": "adaptation\nrate γ",
     "ess": "effective\nsample size",
 }
