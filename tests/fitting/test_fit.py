@@ -3,7 +3,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -83,7 +82,7 @@ def test_poor_mixing_is_reported(people, settings):
 
 def test_a_saved_fit_gives_each_subjects_trajectory(people, sampled, tmp_path):
     sampled.to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
-    result = sp.observe(tracker, people, **sp.fitted(xr.load_datatree(tmp_path / "fit.nc")))
+    result = sp.observe(tracker, people, **sp.fitted(sp.load(tmp_path / "fit.nc")))
     rates = sampled["posterior"]["rate"].median(["chain", "draw"]).values
     assert_allclose(result["prediction"], delta_rule(people.x.values, rates[:, None]), atol=1e-4)
 

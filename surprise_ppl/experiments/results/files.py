@@ -18,7 +18,7 @@ _LARGEST_LOADED = 2**28  # bytes
 def open_result(file: Path) -> xr.Dataset | xr.DataTree:
     """A large file's numbers are read only when they are used."""
     result = read_netcdf(file, lazy=file.is_file() and file.stat().st_size > _LARGEST_LOADED)
-    if not result.attrs.get("is_tree"):
+    if result.variables and not result.attrs.get("is_tree"):  # a fit's root holds only groups
         return result
     tree = xr.load_datatree(file, engine="h5netcdf")
     tree.attrs = {key: value for key, value in result.attrs.items() if key != "is_tree"}
