@@ -1,9 +1,9 @@
 """Small operations on pictures and maps."""
 
 import numpy as np
-from scipy.ndimage import gaussian_filter
 
 from surprise_ppl.vision.extra import require
+from surprise_ppl.vision.grid import blurred
 from surprise_ppl.vision.video.base import Size
 
 
@@ -30,4 +30,4 @@ def pooled(maps: np.ndarray, field: float, aspect: float) -> np.ndarray:
     """A round Gaussian mean over the last two axes, whose σ is `field` times √(the picture's area)."""
     rows, columns = maps.shape[-2:]
     sigma = field * rows * aspect**0.5, field * columns / aspect**0.5
-    return gaussian_filter(maps, sigma, mode="reflect", axes=(-2, -1))
+    return blurred(maps, sigma)
