@@ -16,6 +16,7 @@ from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.engines import Grid, Particles
 from surprise_ppl.errors import InputError
 from surprise_ppl.rules import Rule
+from surprise_ppl.rules.kinds import rules_by_name
 
 _FORMAT_VERSION = 1
 
@@ -43,7 +44,7 @@ def write_stream(path: str | PathLike[str], saved: Saved) -> None:
 
 
 def read_stream(path: str | PathLike[str]) -> Saved:
-    rules = {rule.__name__: rule for rule in _kinds(Rule)}
+    rules = rules_by_name()
     try:
         content = json.loads(Path(path).read_text(encoding="utf-8"), object_hook=_decode)
         if (version := content.pop("format_version")) <= _FORMAT_VERSION:
@@ -52,10 +53,6 @@ def read_stream(path: str | PathLike[str]) -> Saved:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} can't be read as a saved Stream: {error}") from None
     raise InputError(f"{path} has format version {version}. Upgrade surprise-ppl to read it.")
-
-
-def _kinds(rule: type[Rule]) -> list[type[Rule]]:
-    return [kind for child in rule.__subclasses__() for kind in (child, *_kinds(child))]
 
 
 def _encode(value: Any) -> Any:

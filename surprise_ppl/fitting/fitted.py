@@ -1,14 +1,13 @@
 """`fitted`: from a fit back to `observe`."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import xarray as xr
 
 from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.errors import InputError
-from surprise_ppl.rules import Rule
+from surprise_ppl.rules.kinds import rules_by_name
 
 
 def require_fit(fit: Any, name: str = "The fit") -> None:
@@ -33,16 +32,10 @@ def fitted(fit: xr.DataTree) -> dict[str, Any]:
         if isinstance(value, dict) and entry["owner"] != "response":
             raise InputError(f"A fit can't keep {name}, which is not a number. Use fit['estimates'] instead.")
         owned[entry["owner"]][entry["argument"]] = fixed(value) if isinstance(value, list) else value
-    kinds = {kind.__name__: kind for kind in _descendants(Rule)}
+    kinds = rules_by_name()
     if fit.attrs["rule"] not in kinds:
         raise InputError(
             f"The fit used the rule {fit.attrs['rule']}. Import the module that defines it first."
         )
     rule = kinds[fit.attrs["rule"]](**owned["rule"])
     return {"rule": rule, "params": owned["observer"], "reference": fit.attrs["reference"]}
-
-
-def _descendants(kind: type[Rule]) -> Iterator[type[Rule]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
