@@ -69,6 +69,21 @@ class Parameters:
             for name, varying in self.observer.items()
         }
 
+    def selected(self, dataset: xr.Dataset) -> "Parameters":
+        """Data that were picked as in `trials.sel(subject=7)` take that subject's values alone."""
+        picked = {str(dim): label.values[None] for dim, label in dataset.coords.items() if not label.ndim}
+
+        def select(name: str, varying: Varying) -> Varying:
+            for dim in () if varying.swept else picked.keys() & varying.dims:
+                axis = varying.dims.index(dim)
+                values = _reordered(name, varying, axis, picked[dim]).values.squeeze(axis)
+                dims, labels = (each[:axis] + each[axis + 1 :] for each in (varying.dims, varying.labels))
+                varying = Varying(values, dims, labels)
+            return varying
+
+        rule, observer = ({n: select(n, v) for n, v in group.items()} for group in (self.rule, self.observer))
+        return Parameters(rule, observer, self.static)
+
     def aligned(self, coordinates: Mapping[str, Any], taken: Collection[str]) -> "Parameters":
         """In the order of the data's `coordinates`, with a prefix on each sweep whose name is `taken`."""
         sweeps = [name for group in (self.rule, self.observer) for name, v in group.items() if v.swept]

@@ -44,7 +44,8 @@ def trajectory(
     """
     request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
     trials, plan, constants = _read(request, data)
-    parameters = request.parameters.aligned({}, taken=())
+    parameters = request.parameters.selected(data) if isinstance(data, xr.Dataset) else request.parameters
+    parameters = parameters.aligned({}, taken=())
     sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
     lanes = Lanes.of(plan, constants, rule, parameters, trials, sizes, request.seed)
     results, faults = run_lanes(

@@ -117,6 +117,18 @@ def test_a_dataarray_gives_each_subject_their_own_value():
         sp.observe(gaussian, data, rule=Delta(rate[:2]), params=PARAMS)
 
 
+def test_a_selected_subject_takes_their_own_value_alone():
+    data = xr.Dataset({"x": (("subject", "trial"), [X, X])}, {"subject": ["a", "b"]})
+    rate = xr.DataArray([0.9, 0.5, 0.2], coords={"subject": ["c", "b", "a"]})
+    result = sp.observe(gaussian, data.sel(subject="b"), rule=Delta(rate), params=PARAMS)
+    assert result["mean_mean"].dims == ("trial",) and result["subject"] == "b"
+    assert_allclose(result["mean_mean"], delta_rule(X, 0.5), rtol=1e-13)
+    outputs = sp.trajectory(gaussian, data.sel(subject="b"), rule=Delta(rate), params=PARAMS)
+    assert_allclose(outputs["mean_mean"], delta_rule(X, 0.5), rtol=1e-5)
+    with pytest.raises(ValueError, match="rate has no value for subject 'a'"):
+        sp.observe(gaussian, data.sel(subject="a"), rule=Delta(rate[:2]), params=PARAMS)
+
+
 def test_ragged_sequences_with_their_own_priors():
     table = pd.DataFrame(
         {

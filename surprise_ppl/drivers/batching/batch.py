@@ -49,7 +49,8 @@ class Batch:
     ) -> "Batch":
         """`extras` are per-trial values that go to the scan, and not to the model."""
         sequences, plan, constants = read
-        parameters = request.parameters.aligned(sequences.coordinates(), taken={*plan.reported, TRIAL})
+        parameters = request.parameters.selected(sequences.dataset)
+        parameters = parameters.aligned(sequences.coordinates(), taken={*plan.reported, TRIAL})
         swept = {
             dim: size for dim, (size, _) in parameters.dimensions().items() if dim not in sequences.sizes
         }

@@ -41,7 +41,7 @@ class History:
     @classmethod
     def of(cls, request: Request, data: Any) -> "History":
         sequences, plan, constants = read_sequences(request, data)
-        parameters = request.parameters.aligned(sequences.coordinates(), taken=())
+        parameters = request.parameters.selected(sequences.dataset).aligned(sequences.coordinates(), taken=())
         sizes = {**{dim: size for dim, (size, _) in parameters.dimensions().items()}, **sequences.sizes}
         if several := [dim for dim, size in sizes.items() if size > 1]:
             raise InputError(
