@@ -19,6 +19,7 @@ from surprise_ppl.vision.video.opening import open_video
 
 _MAPS = ".nc"
 _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ogv", ".webm", ".wmv")
+_RUN_MAPS, _RUN_OVERLAY = "results.nc", "overlay.mp4"  # from job=video, whose overlay nobody watched
 _DIMS = ("frame", "y", "x")
 
 
@@ -97,6 +98,8 @@ def _inside(path: Any) -> list[Any]:
     """A folder's videos, or else its maps. Anything else stands for itself."""
     if not isinstance(path, str | PathLike) or not (folder := Path(path).expanduser()).is_dir():
         return [path]
+    if (folder / _RUN_MAPS).is_file() and (folder / _RUN_OVERLAY).is_file():
+        return [folder / _RUN_MAPS]
     videos = [file for file in folder.glob("[!.]*") if file.suffix.lower() in _VIDEOS]
     files = videos or list(folder.glob(f"[!.]*{_MAPS}")) or list(folder.glob(f"*/[!.]*{_MAPS}"))
     if not files:

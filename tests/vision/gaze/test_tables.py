@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
+from surprise_ppl.data import write_netcdf
 from surprise_ppl.vision.gaze.units import GazeWarning
 
 
@@ -143,3 +144,12 @@ def test_mistakes_in_maps(study, message):
 def test_mistakes_in_options(study, options, message):
     with pytest.raises(sp.InputError, match=message):
         score(*study, **options)
+
+
+def test_a_runs_folder_stands_for_its_maps_and_not_its_overlay(study, tmp_path):
+    maps, gaze = study
+    write_netcdf(maps["b"].to_dataset(name="maps"), tmp_path / "results.nc")
+    (tmp_path / "overlay.mp4").touch()
+    with pytest.warns(GazeWarning, match="With one clip"):
+        scores = score(tmp_path, gaze[gaze["clip"] == "b"].drop(columns="clip"))
+    assert_allclose(scores.nss, score(maps, gaze).by_clip.sel(score="nss", clip="b"))
