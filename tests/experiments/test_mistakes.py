@@ -25,6 +25,7 @@ CUSTOM = "observer=custom observer.model="
         ("rule=null", "must be a string"),
         ("rule.rate=0.3", "It belongs to rule=delta."),
         ("rule.m=-1", "m must be a number, 0 or more"),
+        ("rule.m=LogNormal(0,1)", "rule.m is a prior. To fit it, add job=fit."),
         ("rule.m=0.1,0.2", "rule.m=[0.1,0.2]"),
         ("rule.m=[0.1,", "Cannot read 'rule.m=[0.1,'"),
         ("rule.m=${nothing}", "'nothing' not found"),

@@ -20,7 +20,7 @@ from surprise_ppl.experiments.groups import GROUPS, call_target, keys_in, requir
 from surprise_ppl.experiments.jobs import STANDALONE, Workplace
 from surprise_ppl.experiments.study.datasets import SEED, as_observed, read_dataset
 from surprise_ppl.experiments.study.models import load_model
-from surprise_ppl.experiments.study.priors import takes_priors, with_medians
+from surprise_ppl.experiments.study.priors import refuse_priors, takes_priors, with_medians
 from surprise_ppl.experiments.study.scales import Filled, omitted_scales
 from surprise_ppl.experiments.study.study import Study
 
@@ -35,6 +35,8 @@ def prepare(settings: Mapping[str, Any], read: Reader = read_dataset) -> Study |
 
 def _study(settings: Mapping[str, Any], read: Reader) -> Study:
     model, address = load_model(settings["observer"].get("model"))
+    if not takes_priors(settings["job"]):
+        refuse_priors(settings)
     numeric = with_medians(settings) if takes_priors(settings["job"]) else settings
     params = _params(model, numeric["observer"])
     rule, engine = call_target("rule", numeric["rule"]), _engine(settings["engine"])

@@ -25,6 +25,14 @@ def with_priors(settings: Any, key: str) -> Any:
     return _read(settings, key) if isinstance(settings, str) and _PRIOR.fullmatch(settings) else settings
 
 
+def refuse_priors(settings: Mapping[str, Any]) -> None:
+    """For a job that fits nothing."""
+    for group in ("rule", "observer"):
+        for name, value in settings[group].items():
+            if isinstance(value, str) and (prior := _PRIOR.fullmatch(value)) and prior[1] in dist.__all__:
+                raise InputError(f"{group}.{name} is a prior. To fit it, add job=fit.")
+
+
 def with_medians(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The rule and the observer with each prior's median, so that they can be checked as in any other job."""
 
