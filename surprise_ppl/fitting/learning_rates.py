@@ -10,6 +10,7 @@ import xarray as xr
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.fitting.sheet import SUBJECT
 from surprise_ppl.responses.base import RESPONSE
 from surprise_ppl.responses.readouts import Timing
 
@@ -64,6 +65,8 @@ def _steps(
 ) -> pd.DataFrame:
     for name in {RESPONSE, outcome, change or outcome} - set(data.variables):
         raise InputError(f"The data have no column {name!r}. {suggest(name, data.data_vars)}")
+    if by not in (None, SUBJECT, *data.dims, *data.variables):
+        raise InputError(f"The data have no dimension {by!r}. {suggest(by, set(data.dims) - {TRIAL})}")
     reports, outcomes = (data[n].copy(data=encode(data[n])[0].astype(float)) for n in (RESPONSE, outcome))
     before, after = (
         (reports, reports.shift({TRIAL: -1})) if timing == "before" else (reports.shift({TRIAL: 1}), reports)

@@ -68,6 +68,7 @@ def test_a_fit_is_refused(settings, changes, message):
         (lambda: Estimate(period=360, bounds=(0, 360)), "not both"),
         (lambda: Linear(slopes={"bayesian": 1}), "not a predictor"),
         (lambda: Custom(lambda gain: None, gian=1), "Did you mean 'gain'"),
+        (lambda: sp.learning_rates({"a": GOOD}, timing="before", by="subjct"), "Did you mean 'subject'"),
         (lambda: sp.compare([1, 2]), "by name"),
         (lambda: sp.compare({"a": GOOD, "b": GOOD}), "must be a result of sp.fit"),
         (
