@@ -48,7 +48,10 @@ def outer_dims(result: xr.Dataset) -> tuple[list[str], list[str]]:
 
 def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
     if not isinstance(result, xr.Dataset) or "observation" not in result.attrs:
-        raise InputError("sp.plot takes the Dataset that sp.observe or sp.load returns, with its attributes.")
+        raise InputError(
+            "sp.plot takes the Dataset that sp.observe returns, with its attributes. From a sweep, take one "
+            "job's Dataset. Other results have their own figures, such as sp.plot.plot_fit and plot_gaze."
+        )
     result = result.drop_vars([name for name, output in result.data_vars.items() if TRIAL not in output.dims])
     if not result.data_vars or not all(result.sizes.values()):
         raise InputError("The result has no trials to plot.")

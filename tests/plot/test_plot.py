@@ -152,3 +152,8 @@ def test_long_names_of_outputs_are_spelt_in_words(ragged):
         shannon="log_bayes_factor", bayesian="state_prediction_error"
     )
     assert labels(sp.plot(renamed))[1:] == ["log Bayes factor (bits)", "state prediction error (bits)"]
+
+
+def test_other_results_are_pointed_to_their_own_figures(ragged):
+    with pytest.raises(sp.InputError, match=r"one job's Dataset.*plot_fit"):
+        sp.plot(ragged.drop_attrs())
