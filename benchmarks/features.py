@@ -144,12 +144,11 @@ CALLS = {
 }
 MEASURED = "from surprise_ppl.experiments.cli import main; assert not main(); print(open('/proc/self/status').read())"
 TABLE = "dataset=table dataset.groups=[subject] dataset.path="
+MAP = "rule.m=LogNormal(-1.5,1.5) job.sampler.method=map"
 COMMANDS = {
     "`job=observe`, a table": (lambda *size: f"{TABLE}{table(*size)} rule=change_point", BATCHES),
     "`job=fit`, MAP": (
-        lambda *size: (
-            f"job=fit {TABLE}{table(*size, True)} rule.m=LogNormal(-1.5,1.5) job.sampler.method=map"
-        ),
+        lambda *size: f"job=fit {TABLE}{table(*size, True)} {MAP}",
         STUDIES,
     ),
     "`job=video` (frames × height)": (

@@ -27,7 +27,7 @@ def plot_volatile(ratio: xr.DataArray, reference: str, *, path: Destination = No
             axes.set_xticks(range(ratios.shape[1]), [f"{level:g}" for level in ratios.columns], rotation=90)
             axes.set_yticks(range(len(ratios)), [f"{hazard:g}" for hazard in ratios.index])
             axes.set_xlabel(_LEVELS[task])
-            axes.set_title(f"{learner}\nworst {ratios.to_numpy().max():.3g}×", fontsize=9)
+            axes.set_title(f"{learner}\nworst {ratios.to_numpy().max():.4g}×", fontsize=9)
         for axes, task in zip(grid[:, 0], tasks, strict=True):
             axes.set_ylabel(f"{task} task\nhazard per trial")
         figure.colorbar(
