@@ -142,7 +142,11 @@ CALLS = {
     ),
     "`score_gaze` (clips × fixations)": (gaze, ((3, 100), (50, 2000))),
 }
-MEASURED = "from surprise_ppl.experiments.cli import main; assert not main(); print(open('/proc/self/status').read())"
+MEASURED = """
+from surprise_ppl.experiments.cli import main
+assert not main()
+print(open("/proc/self/status").read())
+"""
 TABLE = "dataset=table dataset.groups=[subject] dataset.path="
 MAP = "rule.m=LogNormal(-1.5,1.5) job.sampler.method=map"
 COMMANDS = {

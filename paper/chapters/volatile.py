@@ -66,7 +66,7 @@ def _claim(name: str, errors: xr.DataArray, published: pd.Series) -> dict[str, s
         "published error of": name,
         "cells within 10% or 4 standard errors": f"{near.sum()} of {len(near)}",
         "median gap": f"{np.median(shares):.2%}",
-        "largest gap": f"{shares.max():.1%} ({gaps[shares.argmax()] / error[shares.argmax()]:.1f} standard errors)",
+        "largest gap": f"{shares.max():.1%} ({(gaps / error)[shares.argmax()]:.1f} standard errors)",
         "verdict": "replicates" if near.all() and np.median(shares) < 0.02 else "does not replicate",
     }
 
@@ -89,7 +89,7 @@ def _learners(result: xr.Dataset, yardstick: xr.DataArray, published: pd.DataFra
                 "learner": f"`{name}`",
                 "median": f"{float(ratio.median()):.4f}",
                 "worst": f"{float(place):.4g} ± {float(f'{margin:.2g}'):g}",
-                "worst cell": f"{place.task.item()}, level {place[LEVEL].item():g}, hazard {place.hazard.item():g}",
+                "worst cell": "{}, hazard {:g}, level {:g}".format(*(place[key].item() for key in _KEYS)),
                 "published median, worst": as_published(_PUBLISHED_AS.get(name)),
             }
         )
