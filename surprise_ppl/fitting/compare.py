@@ -148,7 +148,9 @@ def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
     (name, first), *others = scored.items()
     for other_name, other in others:
         pair = f"The fits {name!r} and {other_name!r}"
-        if first.attrs["responses_digest"] != other.attrs["responses_digest"]:
+        # Two observers may code the same stimuli in different ways.
+        digests = ["responses_digest", *["outcomes_digest"] * (first.attrs["model"] == other.attrs["model"])]
+        if any(first.attrs[digest] != other.attrs[digest] for digest in digests):
             raise InputError(f"{pair} were made on different data, so their likelihoods can't be compared.")
         held: list[list[int]] = [
             fit["withheld"].to_dataset()[OBSERVATION].values.tolist() if "withheld" in fit else []

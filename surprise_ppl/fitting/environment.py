@@ -117,12 +117,11 @@ class World:
             data |= {name: jnp.moveaxis(new[name], 0, -1) for name in made}
             belief, outputs = advance(state.belief, data)
             last = {name: outputs[name.removesuffix(LAST)] for name in state.last}
-            return _State(belief, responses, dict.fromkeys(state.carried, data[plan.previous_of]), last), new
+            carried = {PREVIOUS: data[plan.previous_of]} if plan.previous_of else {}
+            return _State(belief, responses, carried, last), new
 
-        prior, first = (
-            scan.begin(plan, setup)[0],
-            {name: values[0] for name, values in scanned.trials.items()},
-        )
+        prior = scan.begin(plan, setup)[0]
+        first = {name: values[0] for name, values in scanned.trials.items()}
         lagged = [name for name in scanned.names if len(sources(name, plan.outputs)) > 1]
         start = _State(
             prior,

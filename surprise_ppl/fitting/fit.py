@@ -81,10 +81,8 @@ def fit(
     if method not in _METHODS:
         raise InputError(f"`method` can't be {method!r}. {suggest(method, _METHODS)}")
     effort, tuning = Effort(draws, chains if method == "nuts" else 1, seed), Tuning(warmup, target_accept)
-    candidate, progress = (
-        Candidate(model, rule, {} if params is None else params, response),
-        progress or silent,
-    )
+    candidate = Candidate(model, rule, {} if params is None else params, response)
+    progress = progress or silent
     with jax.enable_x64(True):
         options = Options(by, engine, reference, seed)
         dataset = read_data(candidate, data, options)

@@ -29,9 +29,7 @@ type _Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 class Peak(NamedTuple):
     laplace: Laplace
     coefficients: np.ndarray
-    information: (
-        np.ndarray
-    )  # (subjects, rows): the share of the prior's variance that a subject's data remove
+    information: np.ndarray  # (subjects, rows): the share of the prior's variance that the data remove
     moving: np.ndarray  # the subjects that had not arrived when the search ended
 
 
@@ -77,9 +75,8 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
     hyper = _marginal_peak(population, quadratic, hyper)[0]
     own = positive(curvature, lambda values, _: np.maximum(values, 0))
     information = 1 - np.diagonal(np.linalg.inv(own + identity), axis1=1, axis2=2)
-    return Peak(
-        Laplace(quadratic, hyper, _hyper_factor(population, quadratic, hyper)), point, information, moving
-    )
+    laplace = Laplace(quadratic, hyper, _hyper_factor(population, quadratic, hyper))
+    return Peak(laplace, point, information, moving)
 
 
 def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndarray:
@@ -89,9 +86,7 @@ def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndar
     for row in reversed(range(len(population.weights))):
         tried = [np.where(np.arange(point.shape[1]) == row, value, point) for value in _STARTS]
         for other, (values, _) in zip(tried, in_threads(evaluate, tried), strict=True):
-            gains = np.nan_to_num(values - 0.5 * other[:, row] ** 2) > np.nan_to_num(
-                best - 0.5 * point[:, row] ** 2
-            )
+            gains = values - 0.5 * other[:, row] ** 2 > best - 0.5 * point[:, row] ** 2
             if row not in population.own_rows:
                 gains[:] = values.sum() > best.sum()
             point, best = np.where(gains[:, None], other, point), np.where(gains, values, best)
@@ -128,9 +123,7 @@ def _marginal_peak(
         (value, _), slope = _marginal(population, quadratic, hyper)
         return (value, slope) if np.isfinite(value) else (np.inf, np.zeros_like(slope))
 
-    hyper = (
-        minimize(objective, start, jac=True, method="BFGS", options={"gtol": 1e-3}).x if len(start) else start
-    )
+    hyper = minimize(objective, start, jac=True, method="BFGS", tol=1e-3).x if len(start) else start
     return hyper, _marginal(population, quadratic, hyper)[0][1]
 
 

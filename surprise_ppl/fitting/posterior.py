@@ -22,6 +22,7 @@ from surprise_ppl.fitting.threads import Progress, compiled, in_threads, jitted,
 TABLE_TOLERANCE = 0.2  # nats
 _TABLE_CHECKS = 8
 _DRAWS_AT_ONCE = 20
+_MOST_IN_FLOAT64 = 2**25  # values
 
 
 class Values(NamedTuple):
@@ -113,7 +114,10 @@ class Posterior:
         run = compiled(
             _at_cells, self.likelihood, self.population, jax.device_put(cells), rng is not None, items[0]
         )
-        return np.concatenate(in_threads(run, items, stage, progress))[:count]
+        dtype = float if count * len(cells[0]) <= _MOST_IN_FLOAT64 else np.float32
+        return np.concatenate(in_threads(lambda item: np.asarray(run(item), dtype), items, stage, progress))[
+            :count
+        ]
 
 
 def _placed(laplace: Laplace, population: Population, points: Array) -> Any:
@@ -136,6 +140,6 @@ def _gap(likelihood: Likelihood, standard: Array, exact: Mapping[str, Array]) ->
 def _at_cells(likelihood: Likelihood, population: Population, cells: Any, drawn: Array, draws: Any) -> Array:
     def one(draw: Any) -> Array:
         standard, key = population.by_sequence(draw[0]), jax.random.key(draw[1])
-        return likelihood.cells(standard, drawn, key)[cells].astype("float32")
+        return likelihood.cells(standard, drawn, key)[cells]
 
     return jax.lax.map(one, draws)

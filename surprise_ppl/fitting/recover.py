@@ -60,20 +60,14 @@ def recover(
             "`recover` takes no `effects`. Simulate them with DataArrays in sp.simulate, and fit that."
         )
     candidates, report = _candidates(model, rule, params, response), progress or silent
-    truths, shared = (
-        _truths(truth, candidates),
-        {k: v for k, v in fitting.items() if k in _SHARED_WITH_SIMULATE},
-    )
+    truths = _truths(truth, candidates)
+    shared = {name: value for name, value in fitting.items() if name in _SHARED_WITH_SIMULATE}
+    shared |= {"subjects": subjects, "environment": environment}
     found, wins, doubts = [], [], []
     for number, (source, candidate) in enumerate(candidates.items()):
         own_seed = int(np.random.default_rng([seed, number]).integers(2**32))
-        settings: dict[str, Any] = {
-            "truth": truths[source],
-            "subjects": subjects,
-            "environment": environment,
-            "seed": own_seed,
-        }
-        simulated, scored = simulate(data=data, **vars(candidate), **settings, **shared), {}
+        simulated = simulate(data=data, **vars(candidate), **shared, truth=truths[source], seed=own_seed)
+        scored = {}
         for name, other in candidates.items():
             title = f"{name} on {source}'s responses"
             with warnings.catch_warnings(action="ignore", category=DrawsWarning):
@@ -93,9 +87,8 @@ def recover(
             won = ranked(scored)[0]["subjects_won"].sel({MODEL: list(candidates)}).values
             wins.append(won / won.sum())
     names = list(dict.fromkeys(name for part in found for name in part["parameter"].values.tolist()))
-    recovery = xr.concat([part.reindex(parameter=names) for part in found], MODEL).assign_coords(
-        {MODEL: list(candidates)}
-    )
+    recovery = xr.concat([part.reindex(parameter=names) for part in found], MODEL)
+    recovery[MODEL] = list(candidates)
     recovery["scale"] = recovery["scale"].fillna("").astype(str)
     if wins:
         recovery["confusion"] = xr.DataArray(wins, {MODEL: list(candidates), "winner": list(candidates)})
@@ -105,10 +98,8 @@ def recover(
 
 
 def _candidates(model: Model, rule: Any, params: Any, response: Response) -> dict[str, Candidate]:
-    common, candidates = (
-        {"model": model, "params": {} if params is None else params, "response": response},
-        {},
-    )
+    common = {"model": model, "params": {} if params is None else params, "response": response}
+    candidates = {}
     for name, own in (rule if isinstance(rule, Mapping) and rule else {type(rule).__name__: rule}).items():
         parts = own if isinstance(own, Mapping) else {"rule": own}
         for part in parts.keys() - set(_PARTS):
@@ -156,9 +147,9 @@ def _parameters(result: xr.DataTree, simulated: xr.Dataset, interval: float) -> 
 
 
 def _unconstrained(values: xr.DataArray, described: Mapping[str, Any]) -> np.ndarray:
+    if described["scale"] == "plain":
+        return values.values
     low, high = described["limits"]
     with np.errstate(divide="ignore", invalid="ignore"):
-        odds = (values.values - low if np.isfinite(low) else 1) / (
-            high - values.values if np.isfinite(high) else 1
-        )
-        return values.values if described["scale"] == "plain" else np.log(odds)
+        above, below = np.log(values.values - low), np.log(high - values.values)
+    return np.where(np.isfinite(low), above, 0) - np.where(np.isfinite(high), below, 0)

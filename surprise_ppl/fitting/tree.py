@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from surprise_ppl import __version__
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.engines.model.reading import model_name
-from surprise_ppl.fitting.behaviour import Behaviour
+from surprise_ppl.fitting.behaviour import Behaviour, column_cells
 from surprise_ppl.fitting.naming import SAMPLE_DIMS, labelled
 from surprise_ppl.fitting.posterior import Posterior, Values
 from surprise_ppl.fitting.threads import Progress
@@ -36,10 +38,8 @@ def response_groups(
             {RESPONSE: ((*SAMPLE_DIMS, OBSERVATION), array.reshape(chains, len(draws), -1))}, coords
         )
 
-    prior, kept = (
-        posterior.from_prior(_PRIOR_DRAWS, rng),
-        np.arange(0, draws, -(-len(values.hyper) // _PREDICTIVE_DRAWS)),
-    )
+    prior = posterior.from_prior(_PRIOR_DRAWS, rng)
+    kept = np.arange(0, draws, math.ceil(len(values.hyper) / _PREDICTIVE_DRAWS))
     thinned = Values(*(part[(draws * np.arange(chains)[:, None] + kept).ravel()] for part in values))
     few = Values(*(part[:_PREDICTIVE_DRAWS] for part in prior))
     pointwise = posterior.at_cells(values, cells, None, "Scoring", progress)
@@ -50,11 +50,9 @@ def response_groups(
         "prior_predictive": group(posterior.at_cells(few, cells, rng), 1, np.arange(_PREDICTIVE_DRAWS)),
         "observed_data": observed.isel({OBSERVATION: counted}),
     }
-    return (
-        groups
-        if counted.all()
-        else groups | {"held_out": group(pointwise, chains, np.arange(draws), ~counted)}
-    )
+    if not counted.all():
+        groups["held_out"] = group(pointwise, chains, np.arange(draws), ~counted)
+    return groups
 
 
 def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.Dataset:
@@ -81,11 +79,9 @@ def fixed_group(behaviour: Behaviour) -> xr.Dataset:
         address = candidate.addresses[name]
         if name in candidate.priors:
             continue
-        if hasattr(value, "dims") or hasattr(value, "to_xarray"):
-            variables[name] = xr.DataArray(
-                value if hasattr(value, "dims") else value.to_xarray()
-            ).reset_coords(drop=True)
-            variables[name].attrs = address._asdict()
+        if isinstance(value, xr.DataArray | pd.Series):
+            array = value if isinstance(value, xr.DataArray) else value.to_xarray()
+            variables[name] = array.reset_coords(drop=True).drop_attrs().assign_attrs(address._asdict())
         else:
             plain[name] = {**address._asdict(), "value": value.value if isinstance(value, fixed) else value}
     for name, value in candidate.rule.options.items():
@@ -100,7 +96,9 @@ def _plain(value: Any) -> Any:
 def attributes(behaviour: Behaviour) -> dict[str, Any]:
     candidate, batch, sheet = behaviour.candidate, behaviour.batch, behaviour.sheet
     given = sheet.in_order(~np.isnan(behaviour.responses))
-    digest = hashlib.sha256(behaviour.responses[given].tobytes() + sheet.subject_of[given[0]].tobytes())
+    outcomes = column_cells(
+        batch, sheet, next(n for n in batch.plan.program.observation_arguments if n in batch.lanes.trials)
+    )
     return {
         "model": model_name(candidate.model),
         "rule": type(candidate.rule).__name__,
@@ -110,6 +108,13 @@ def attributes(behaviour: Behaviour) -> dict[str, Any]:
         "engine": batch.plan.engine.name,
         "reference": batch.request.reference,
         "by": sheet.by,
-        "responses_digest": digest.hexdigest(),
+        "responses_digest": _digest(behaviour.responses[given], sheet.subject_of[given[0]]),
+        "outcomes_digest": _digest(outcomes[sheet.in_order(~sheet.padding)]),
         "surprise_ppl_version": __version__,
     }
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(
+        b"".join(np.nan_to_num(array, nan=np.inf).tobytes() for array in arrays)
+    ).hexdigest()

@@ -206,11 +206,8 @@ class _Scorer:
 
     def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
         for_noise, for_repeats = jax.random.split(key)
-        centre, scale, degrees = (
-            self.unit * self.readout(inputs),
-            parameters["noise"],
-            parameters.get("degrees"),
-        )
+        centre = self.unit * self.readout(inputs)
+        scale, degrees = parameters["noise"], parameters.get("degrees")
         if self.period:
             error = noise.draw_within(for_noise, degrees, centre.shape, self.period / 2 / scale)
             reports = (centre + scale * error) % self.period

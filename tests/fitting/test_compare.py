@@ -56,7 +56,12 @@ def test_a_held_out_run_is_scored_jointly_and_not_fitted(people, settings, sampl
     runs = sampled["log_likelihood"]["response"].astype(float).groupby(["subject", "run"]).sum().fillna(0)
     assert_allclose(by_run["elpd"][0], -np.log(np.exp(-runs).mean(["chain", "draw"])).sum(), rtol=0.005)
 
-    for fits, message in (((first, second), "different data"), ((first, sampled), "hold out different")):
+    shifted = sp.fit(tracker, people.assign(x=people["x"] + 1), **options, draws=20)
+    for fits, message in (
+        ((first, second), "different data"),
+        ((first, shifted), "different data"),
+        ((first, sampled), "hold out different"),
+    ):
         with pytest.raises(sp.InputError, match=message):
             sp.compare(dict(zip("ab", fits, strict=True)))
 

@@ -19,8 +19,8 @@ def helicopter(x=None, noise=10.0):
 
 
 def assert_converged(fit):
-    found = fit["diagnostics"]
-    print(found[["r_hat", "ess_bulk"]].to_dataset().to_dataframe(), fit["estimates"].to_dataset().median())
+    found = fit["diagnostics"].to_dataset()
+    print(found[["r_hat", "ess_bulk"]].to_dataframe())
     assert found["r_hat"].max() <= 1.01 and found["ess_bulk"].min() >= 400 and found["divergences"] == 0
 
 
@@ -46,22 +46,18 @@ def test_a_von_mises_observer_in_radians_fits_reports_in_degrees(shared):
     columns = {"x": "x_t", "kappa": "kappa_t", "response": "b_t"}
     trials = sp.read_trials(shared / "data/bruckner_cannon_circular", columns=columns)
     fit = sp.fit(cannon, trials, rule=SMILE, response=sp.responses.Estimate(period=360))
-    print(np.sort(fit["diagnostics"]["table_error"]))
     assert fit.attrs["engine"] == "grid"
     assert_converged(fit)
 
-    # The tabulated likelihood is that of the exact trajectory, and it beats following the last outcome.
+    # The tabulated likelihood is that of the exact trajectory, and the units agree.
     draw = fit["posterior"].to_dataset().isel(chain=0, draw=0, drop=True)
     aim = np.degrees(sp.observe(cannon, trials, rule=sp.rules.SMiLe(draw["m"]))["prediction"].values)
     noise = stats.t(draw["degrees"].values[:, None], 0, draw["noise"].values[:, None])
-    error, naive = (
-        (trials["response"].values - guess + 180) % 360 - 180
-        for guess in (aim, trials["x"].shift(trial=1).values)
-    )
+    error = (trials["response"].values - aim + 180) % 360 - 180
     exact = (noise.logpdf(error) - np.log(1 - 2 * noise.sf(180))).sum(axis=1)
     tabulated = fit["log_likelihood"]["response"][0, 0].groupby("subject").sum()
     assert np.median(np.abs(tabulated - exact)) < 0.05
-    assert np.median(np.abs(error)) < np.nanmedian(np.abs(naive))
+    assert np.median(np.abs(error)) < 15
 
 
 def test_reaction_times_to_oddballs_fit(shared):

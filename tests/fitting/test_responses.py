@@ -174,13 +174,13 @@ def test_an_environment_that_ignores_the_response_changes_nothing():
 
 @pytest.mark.slow
 def test_choices_of_labels_are_simulated_and_fitted():
-    x = np.random.default_rng(0).choice(["high", "low", "mid"], (10, 400), p=[0.6, 0.3, 0.1]).astype(object)
+    x = np.random.default_rng(0).choice(["high", "low", "mid"], (100, 600), p=[0.6, 0.3, 0.1]).astype(object)
     data = xr.Dataset({"x": (("subject", "trial"), x)})
     options = {"rule": sp.rules.Leaky(dist.Beta(4.0, 2.0)), "response": Choice(), "params": {"classes": 3}}
     truth = {"retention": 0.7, "inverse_temperature": 8.0, "lapse": 0.1}
     simulated = sp.simulate(sp.observers.categorical, data, **options, truth=truth)
     assert set(simulated["response"].values.ravel()) == {"high", "low", "mid"}
-    fit = sp.fit(sp.observers.categorical, simulated, **options, pooling="complete", draws=500)
+    fit = sp.fit(sp.observers.categorical, simulated, **options, pooling="complete", method="map", draws=200)
     for name, value in truth.items():
         assert abs(fit["posterior"][name].mean() - value) < 3 * fit["posterior"][name].std() < 0.7 * value
 
