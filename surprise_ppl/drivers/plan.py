@@ -167,7 +167,7 @@ class Request:
         demands = self._demands(plan.program, outputs, plan.demands.data, can_raise=True)
         return replace(plan, outputs=outputs, demands=demands._replace(capacity=plan.demands.capacity))
 
-    def left_out(self, has_values: Callable[[str], bool]) -> set[str]:
+    def left_out(self, has_values: Callable[[str], object]) -> set[str]:
         """The default outputs that turn out to be undefined on every observed trial."""
         optional = "confidence_corrected"
         if self.outputs is None and has_values("shannon") and not has_values(optional):

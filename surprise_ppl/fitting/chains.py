@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.laplace import Laplace, by_subject
 from surprise_ppl.fitting.likelihood import Likelihood
@@ -40,8 +40,7 @@ class Tuning:
     target_accept: float
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.warmup, Integral) and self.warmup >= FEWEST_DRAWS):
-            raise InputError(f"`warmup` must be a whole number, {FEWEST_DRAWS} or more, not {self.warmup!r}.")
+        ARGUMENT.whole(FEWEST_DRAWS, warmup=self.warmup)
         if not (isinstance(self.target_accept, float) and 0 < self.target_accept < 1):
             raise InputError(f"`target_accept` must be between 0 and 1, not {self.target_accept!r}.")
 

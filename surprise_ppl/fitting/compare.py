@@ -7,7 +7,8 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp
 
-from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.checks import ARGUMENT
+from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.fitted import require_fit
 from surprise_ppl.fitting.tree import OBSERVATION
 from surprise_ppl.responses.base import RESPONSE
@@ -60,8 +61,7 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     """The little of a fit that ranking needs."""
     pointwise, by = fit["log_likelihood"].to_dataset()[RESPONSE], fit.attrs["by"]
     dims = [str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", by)]
-    if leave_out not in dims:
-        raise InputError(f"`leave_out` can't be {leave_out!r}. {suggest(leave_out, dims)}")
+    ARGUMENT.one_of(dims, leave_out=leave_out)
     units = pointwise if leave_out == "trial" else _summed(pointwise, [by, leave_out])
     values = units.values.reshape(-1, units.sizes[OBSERVATION])
     parts = [_loo(values[:, start : start + _AT_ONCE].T) for start in range(0, values.shape[1], _AT_ONCE)]

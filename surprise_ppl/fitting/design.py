@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import encode
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.sheet import Sheet
@@ -52,8 +53,7 @@ class Design(NamedTuple):
         require_fitted(effects or {}, names, "effects")
         poolings = {name: chosen.get(name, "hierarchical") for name in names}
         for name, kind in poolings.items():
-            if kind not in _POOLINGS:
-                raise InputError(f"`pooling` can't be {kind!r}. {suggest(kind, _POOLINGS)}")
+            ARGUMENT.one_of(_POOLINGS, pooling=kind)
             if kind == "hierarchical" and len(sheet.subjects) == 1:
                 poolings[name] = "none"
         design = cls(poolings, [Term(name) for name in names], [])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
@@ -78,8 +79,7 @@ def fit(
         An ArviZ DataTree. Beside the usual groups it has `estimates`, `fixed`, `diagnostics` and perhaps
         `held_out`. Each cause for doubt is a `DrawsWarning`, and is kept in `attrs["warnings"]`.
     """
-    if method not in _METHODS:
-        raise InputError(f"`method` can't be {method!r}. {suggest(method, _METHODS)}")
+    ARGUMENT.one_of(_METHODS, method=method)
     effort, tuning = Effort(draws, chains if method == "nuts" else 1, seed), Tuning(warmup, target_accept)
     candidate = Candidate(model, rule, {} if params is None else params, response)
     progress = progress or silent

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
@@ -38,8 +39,7 @@ def learning_rates(
         change: A column that is true on the first trial after each change.
         period: A full turn, if outcomes and reports are angles.
     """
-    if timing not in ("before", "after"):
-        raise InputError(f"`timing` can't be {timing!r}. {suggest(timing, ['before', 'after'])}")
+    ARGUMENT.one_of(("before", "after"), timing=timing)
     if not (
         isinstance(sources, Mapping) and sources and all(isinstance(s, xr.Dataset) for s in sources.values())
     ):

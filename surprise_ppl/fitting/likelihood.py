@@ -94,7 +94,7 @@ class Likelihood:
         }
         plan = dataclasses.replace(batch.plan, demands=batch.plan.demands._replace(gradients=True))
         usable = behaviour.usable
-        typical = {n: np.where(_spread(usable, v), v, v[usable][0]) for n, v in pilot.inputs.items()}
+        typical = {n: np.where(_with_axes_of(usable, v), v, v[usable][0]) for n, v in pilot.inputs.items()}
         middling = np.quantile(pilot.given, 0.5, method="lower") if pilot.given.size else 1.0
         responses = np.where(behaviour.scored, pilot.responses, middling)
         likelihood = cls(
@@ -141,13 +141,13 @@ class Likelihood:
         )
 
 
-def _spread(by_cell: Any, like: Any) -> Any:
+def _with_axes_of(by_cell: Any, like: Any) -> Any:
     return by_cell.reshape(*by_cell.shape, *[1] * (like.ndim - by_cell.ndim))
 
 
 def _where_usable(learning: Learning, typical: Mapping[str, Array], usable: Array, standard: Array) -> Any:
     outputs = learning.outputs(standard)
-    return {n: jnp.where(_spread(usable, v), v, typical[n]) for n, v in outputs.items()}
+    return {n: jnp.where(_with_axes_of(usable, v), v, typical[n]) for n, v in outputs.items()}
 
 
 _outputs = jax.custom_jvp(_where_usable)
@@ -168,4 +168,6 @@ def _in_forward_mode(primals: Any, tangents: Any) -> tuple[Any, Any]:
     else:
         outputs, slopes = jax.lax.map(along, directions)
         outputs = jax.tree.map(lambda values: values[0], outputs)
-    return outputs, jax.tree.map(lambda slope: (slope * _spread(tangents[-1], slope)).sum(axis=0), slopes)
+    return outputs, jax.tree.map(
+        lambda slope: (slope * _with_axes_of(tangents[-1], slope)).sum(axis=0), slopes
+    )

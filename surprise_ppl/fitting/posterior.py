@@ -115,9 +115,8 @@ class Posterior:
             _at_cells, self.likelihood, self.population, jax.device_put(cells), rng is not None, items[0]
         )
         dtype = float if count * len(cells[0]) <= _MOST_IN_FLOAT64 else np.float32
-        return np.concatenate(in_threads(lambda item: np.asarray(run(item), dtype), items, stage, progress))[
-            :count
-        ]
+        results = in_threads(lambda item: np.asarray(run(item), dtype), items, stage, progress)
+        return np.concatenate(results)[:count]
 
 
 def _placed(laplace: Laplace, population: Population, points: Array) -> Any:

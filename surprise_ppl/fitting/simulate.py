@@ -1,7 +1,7 @@
 """`simulate`: the responses that an observer would give on your own sequences."""
 
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
@@ -90,8 +91,7 @@ def true_values(truth: Truth | None) -> dict[str, Any]:
 
 
 def _in_turn(candidate: Candidate, dataset: xr.Dataset, by: str, count: int) -> tuple[Candidate, xr.Dataset]:
-    if not (isinstance(count, Integral) and 1 <= count <= _MOST_SUBJECTS):
-        raise InputError(f"`subjects` must be a whole number from 1 to {_MOST_SUBJECTS:,}, not {count!r}.")
+    ARGUMENT.whole(1, _MOST_SUBJECTS, subjects=count)
     labels, numbers = dataset[by].values[np.arange(count) % dataset.sizes[by]], {by: np.arange(count)}
     cycled = {
         name: value.sel({by: labels}).assign_coords(numbers)

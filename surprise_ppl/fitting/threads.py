@@ -1,15 +1,14 @@
-"""Running one compiled function on every core."""
+"""Compiling a fit's functions once, and reporting progress as they run on every core."""
 
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from surprise_ppl.drivers.batching.devices import cores
 from surprise_ppl.drivers.batching.kernels import COMPILER_OPTIONS
+from surprise_ppl.sampling.montecarlo.threads import on_every_core
 
 type Progress = Callable[[str, int, int], None]  # the stage, the steps done in it, and the steps in all
 
@@ -48,19 +47,12 @@ def in_threads(
     progress: Progress = silent,
     stopped: threading.Event | None = None,
 ) -> list[Any]:
-    """`stopped` is set on the way out, so that a long item can end soon after an interruption."""
+    """`on_every_core`, counting each item as a step of the `stage`."""
     count = counter(stage, len(items), progress)
 
     def run(item: Any) -> Any:
-        with jax.enable_x64(True):  # the setting is local to a thread
-            result = jax.device_get(function(item))
+        result = jax.device_get(function(item))
         count(1)
         return result
 
-    pool = ThreadPoolExecutor(cores())
-    try:
-        return list(pool.map(run, items))
-    finally:
-        if stopped:
-            stopped.set()
-        pool.shutdown(cancel_futures=True)
+    return on_every_core(run, items, stopped)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.checks import ARGUMENT
+from surprise_ppl.errors import InputError
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.responses import base, noise
 from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
@@ -57,10 +58,7 @@ class Estimate(Response):
     bounds: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if self.timing not in ("before", "after"):
-            raise InputError(
-                f"`timing` can't be {self.timing!r}. {suggest(self.timing, ['before', 'after'])}"
-            )
+        ARGUMENT.one_of(("before", "after"), timing=self.timing)
         require_readout(self.readout)
         for name, high in (("noise", math.inf), ("degrees", math.inf), ("repeat", 1)):
             base.require_within(self, name, getattr(self, name), 0, high)

@@ -6,19 +6,15 @@ from typing import Any
 import pandas as pd
 
 from surprise_ppl import plot
+from surprise_ppl.checks import JOB
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
+from surprise_ppl.experiments.fits.arguments import fit_options, listed_candidates
+from surprise_ppl.experiments.fits.progress import stages
+from surprise_ppl.experiments.fits.simulations import Simulations
+from surprise_ppl.experiments.fits.tables import estimates_of, summary_of, worst_diagnostics
 from surprise_ppl.experiments.jobs import Outcome
-from surprise_ppl.experiments.study.candidates import listed_candidates
-from surprise_ppl.experiments.study.fits import (
-    Check,
-    checks_of,
-    estimates_of,
-    fit_options,
-    stages,
-    summary_of,
-)
 from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
 from surprise_ppl.fitting.fit import fit
@@ -44,12 +40,11 @@ def run(
     candidates = listed_candidates(study, models, priors, response)
     if len(candidates) < 2:
         raise InputError("job.models needs two or more models to compare.")
-    if leave_out not in (dims := [TRIAL, *(dim for dim in study.sequence_dims if dim != by)]):
-        raise InputError(f"job.leave_out can't be {leave_out!r}. {suggest(leave_out, dims)}")
+    JOB.one_of([TRIAL, *(dim for dim in study.sequence_dims if dim != by)], leave_out=leave_out)
     options = fit_options(
         study, sampler, pooling=pooling, by=by, spreads=spreads, effects=effects, holdout=holdout
     )
-    check, doubts = Check(study, options, change), []
+    simulations, doubts = Simulations(study, options, change), []
     scored, mixing, estimates, parameters = {}, {}, {}, {}
     for name, candidate in candidates.items():  # of each fit, which may be large, only summaries are kept
         with stages(f"{name}: ") as progress, warnings.catch_warnings(action="ignore", category=DrawsWarning):
@@ -57,9 +52,9 @@ def run(
             result = fit(data=study.data, **vars(candidate), **own, progress=progress)
         with terminal.working(f"{name}: Cross-validating"):
             scored[name], parameters[name] = scores(result, leave_out), summary_of(result)
-        mixing[name], estimates[name] = checks_of(result), estimates_of(result)
+        mixing[name], estimates[name] = worst_diagnostics(result), estimates_of(result)
         doubts += [f"{name}: {doubt}" for doubt in result.attrs["warnings"].splitlines()]
-        check.add(name, candidate, result)
+        simulations.add(name, candidate, result)
     comparison, more = ranked(scored)
     comparison.attrs["warnings"] = voiced([*doubts, *more])
 
@@ -67,7 +62,7 @@ def run(
     summary = comparison.drop_dims(dim).to_dataframe().join(pd.DataFrame.from_dict(mixing, orient="index"))
     subjects = comparison["subject_elpd"].to_pandas().T.assign(winner=comparison["winner"].values)
     shown = summary[[name for name in _PRINTED if name in summary]].round({"elpd": 0}).astype({"elpd": int})
-    figures, tables = check.files()
+    figures, tables = simulations.files()
     tables["subjects.tsv"] = subjects.reset_index()
     for file, parts in (("estimates.tsv", estimates), ("parameters.tsv", parameters)):
         tables[file] = pd.concat(parts, names=[MODEL]).reset_index(MODEL)

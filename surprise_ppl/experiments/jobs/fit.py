@@ -3,16 +3,11 @@
 from typing import Any
 
 from surprise_ppl import plot
+from surprise_ppl.experiments.fits.arguments import fit_options, own_candidate
+from surprise_ppl.experiments.fits.progress import stages
+from surprise_ppl.experiments.fits.simulations import Simulations
+from surprise_ppl.experiments.fits.tables import estimates_of, summary_of, worst_diagnostics
 from surprise_ppl.experiments.jobs import Outcome
-from surprise_ppl.experiments.study.candidates import own_candidate
-from surprise_ppl.experiments.study.fits import (
-    Check,
-    checks_of,
-    estimates_of,
-    fit_options,
-    stages,
-    summary_of,
-)
 from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.fitting.fit import fit
 
@@ -32,11 +27,11 @@ def run(
     options = fit_options(
         study, sampler, pooling=pooling, by=by, spreads=spreads, effects=effects, holdout=holdout
     )
-    check = Check(study, options, change)
+    simulations = Simulations(study, options, change)
     with stages() as progress:
         result = fit(data=study.data, **vars(candidate), **options, progress=progress)
-    check.add(result.attrs["rule"], candidate, result)
-    figures, tables = check.files()
+    simulations.add(result.attrs["rule"], candidate, result)
+    figures, tables = simulations.files()
 
     summary = summary_of(result)
     shared = summary[~summary["of_a_subject"]]
@@ -47,7 +42,7 @@ def run(
         if isinstance(value, int | float)
         for example in ["Beta(2,2)" if candidate.rule.ranges()[name][1] == 1 else "LogNormal(-1.5,1.5)"]
     ]
-    if "r_hat" in (mixing := checks_of(result)):
+    if "r_hat" in (mixing := worst_diagnostics(result)):
         notes.append(
             "Greatest R-hat {r_hat:.3f}, least bulk ESS {ess_bulk:,}, {divergences} divergences.".format(
                 **mixing

@@ -3,10 +3,10 @@
 from typing import Any
 
 from surprise_ppl import plot
+from surprise_ppl.experiments.fits.arguments import fit_options, listed_candidates, own_candidate
+from surprise_ppl.experiments.fits.progress import stages
 from surprise_ppl.experiments.jobs import Outcome
 from surprise_ppl.experiments.runs import load
-from surprise_ppl.experiments.study.candidates import listed_candidates, own_candidate
-from surprise_ppl.experiments.study.fits import fit_options, stages
 from surprise_ppl.experiments.study.models import load_model
 from surprise_ppl.experiments.study.priors import with_priors
 from surprise_ppl.experiments.study.study import Study

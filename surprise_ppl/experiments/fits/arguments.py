@@ -19,6 +19,14 @@ from surprise_ppl.fitting.candidate import Candidate
 _RESPONSES = {"estimate": responses.Estimate, "choice": responses.Choice, "linear": responses.Linear}
 
 
+def fit_options(study: Study, sampler: Any, **chosen: Any) -> dict[str, Any]:
+    known = ("method", "draws", "warmup", "chains", "target_accept", "tabulate")
+    if not isinstance(sampler, dict) or sampler.keys() - set(known):
+        raise InputError(f"job.sampler takes {', '.join(known)}, not {sampler!r}.")
+    shared = {name: study.options[name] for name in ("engine", "reference", "seed")}
+    return {**shared, **sampler, **chosen, "spreads": with_priors(chosen["spreads"], "job.spreads")}
+
+
 def own_candidate(study: Study, response: Any) -> Candidate:
     """That of the `rule` and `observer` groups."""
     rule = call_target("rule", with_priors(study.settings["rule"], "rule"))

@@ -1,0 +1,1 @@
+"""What `job=fit`, `job=compare` and `job=recover` share."""
