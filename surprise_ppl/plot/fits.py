@@ -80,7 +80,7 @@ def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figu
             whole.errorbar(comparison["difference"], rows, fmt="none", color=COLOURS[0], **bars)
         whole.plot(comparison["difference"], rows, "o", color="black", markersize=4, zorder=3)
         whole.set_yticks(rows, names)
-        whole.set(xlabel=f"elpd less {names[0]}'s (nats)", ylim=(len(rows) - 0.5, -0.5))
+        whole.set(xlabel="elpd less the best model's (nats)", ylim=(len(rows) - 0.5, -0.5))
         whole.legend(loc="upper left")
         jitter = np.linspace(-0.25, 0.25, behind.shape[1])
         each.plot(behind[1:], rows[1:, None] + jitter, "o", color=COLOURS[0], markersize=3, alpha=0.6)
@@ -88,6 +88,7 @@ def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figu
         for row, won in zip(rows, comparison["subjects_won"].values, strict=True):
             each.text(1.02, row, f"best for {won}", transform=each.get_yaxis_transform(), va="center")
         for axes in (whole, each):
+            axes.locator_params(axis="x", nbins=4)
             axes.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     return figure
 
