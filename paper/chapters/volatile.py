@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
 
 import surprise_ppl as sp
 from paper.desk import Desk
+from surprise_ppl.data import read_netcdf, write_netcdf
+from surprise_ppl.experiments.report.estimates import margin_of
 from surprise_ppl.experiments.volatile.cells import LEVEL, SEED, Row
 
 # Our rule, and the published table's columns for its error and for its parameter.
@@ -54,8 +55,8 @@ def _at_published_parameters(desk: Desk, result: xr.Dataset, published: pd.DataF
                 for name, (rule, _, parameter) in _REPLICATED.items()
             }
             rows.append(xr.Dataset(errors).swap_dims({LEVEL: "cell"}))
-        xr.concat(rows, "cell").to_netcdf(file, engine="h5netcdf")
-    return xr.load_dataset(file, engine="h5netcdf")
+        write_netcdf(xr.concat(rows, "cell"), file)
+    return read_netcdf(file)
 
 
 def _claim(name: str, errors: xr.DataArray, published: pd.Series) -> dict[str, str]:
@@ -82,7 +83,7 @@ def _learners(result: xr.Dataset, yardstick: xr.DataArray, published: pd.DataFra
         worst = {"cell": int(ratio.values.argmax())}
         # The delta method for a ratio of paired means.
         residuals = (errors - ratio * yardstick).isel(worst) / yardstick.isel(worst).mean()
-        margin = stats.t.ppf(0.975, residuals.size - 1) * stats.sem(residuals)
+        margin = float(margin_of(residuals.values / residuals.size))
         place = ratio.isel(worst)
         rows.append(
             {
