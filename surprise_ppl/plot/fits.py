@@ -25,7 +25,7 @@ def plot_fit(
     names = [parameters] if isinstance(parameters, str) else list(parameters or fitted)
     for name in set(names) - set(fitted):
         raise InputError(f"{name!r} was not fitted. {suggest(name, fitted)}")
-    identified, posterior = fit["diagnostics"]["identified"], fit["posterior"]
+    identified, posterior = fit["diagnostics"].to_dataset()["identified"], fit["posterior"].to_dataset()
     first = posterior[names[0]].broadcast_like(identified[by])
     order = np.argsort(first.median([dim for dim in first.dims if dim != by]).values, kind="stable")
     with drawing((8, 0.8 + 1.7 * len(names)), path) as figure:
