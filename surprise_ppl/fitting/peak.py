@@ -20,7 +20,7 @@ from surprise_ppl.fitting.threads import Progress, in_threads, jitted
 _MOST_STEPS, _MOST_RETRIES = 60, 12
 _STARTS = (-2.0, -1.0, 1.0, 2.0)  # standard values that each subject tries for each parameter
 _FARTHEST = 4.0  # that a quadratic's own peak may lie
-_ARRIVED = 0.02  # posterior sds
+_ARRIVED, _NEAR = 0.02, 0.3  # posterior sds; steps about a kink in the likelihood never shrink
 _SLACK = 0.05  # nats by which a step may fall short of what is promised
 
 type _Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -64,19 +64,19 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
             if not short.any():
                 break
             damping = np.where(short, np.maximum(4 * damping, 0.5), damping)
-        moving = (np.abs(target - point) / widths).max(axis=1) > _ARRIVED
+        strides = (np.abs(target - point) / widths).max(axis=1)
         if np.isfinite(reached).all():
             point, values, slopes = target, reached, new_slopes
         damping = np.where(damping > 0.1, damping / 3, 0)
         progress("Finding the peak", step + 1, _MOST_STEPS)
-        if not moving.any():
+        if strides.max() < _ARRIVED:
             break
     progress("Finding the peak", _MOST_STEPS, _MOST_STEPS)
     hyper = _marginal_peak(population, quadratic, hyper)[0]
     own = positive(curvature, lambda values, _: np.maximum(values, 0))
     information = 1 - np.diagonal(np.linalg.inv(own + identity), axis1=1, axis2=2)
     laplace = Laplace(quadratic, hyper, _hyper_factor(population, quadratic, hyper))
-    return Peak(laplace, point, information, moving)
+    return Peak(laplace, point, information, strides > _NEAR)
 
 
 def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndarray:
