@@ -63,6 +63,15 @@ class Plan:
                 periods |= {stem + suffix: period for stem in stems for suffix in ("", "_before")}
         return periods
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether each trial takes a quadrature."""
+        return (
+            not self.engine.vectorised
+            or self.demands.predictive
+            or bool(self.engine.costly & {*self.outputs})
+        )
+
     def for_length(self, trials: int) -> "Plan":
         """With room to remember that many trials, if the engine needs to."""
         capacity = max(128, 2 ** trials.bit_length()) if self.engine.remembers else 0

@@ -167,7 +167,7 @@ class Engine(Protocol):
 
     @property
     def costly(self) -> frozenset[str]:
-        """The outputs that it gives only on request."""
+        """The outputs that take far longer than a trial, which it gives only on request."""
 
     @property
     def blocks(self) -> int:

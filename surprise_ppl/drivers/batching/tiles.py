@@ -81,7 +81,7 @@ class Tiles:
 
     @functools.cached_property
     def _height(self) -> int:
-        if not self.plan.engine.vectorised:  # a trial costs far more than a call, and padding would too
+        if self.plan.is_costly:  # a trial costs far more than a call, and padding would too
             return 1 if self.plan.engine.islands else 2 ** min(8, max(3, self.lanes.length.bit_length() - 7))
         events = max(math.prod(rows.values.shape[2:]) for rows in self.lanes.trials.values())
         budget = (_CPU_BUDGETS if self.devices.is_cpu else _ACCELERATOR_BUDGETS)[1] * len(

@@ -24,7 +24,7 @@ MOST_COMPONENTS = 2**17
 @dataclass(frozen=True)
 class MixtureEngine(ConjugateEngine):
     components: int | None = None
-    costly = frozenset({"confidence_corrected"})
+    costly = frozenset({"confidence_corrected", "entropy", "entropy_before", "belief_shift"})
 
     @property
     def remembers(self) -> bool:  # type: ignore[override]

@@ -10,6 +10,7 @@ from jax import Array, lax
 from surprise_ppl.engines.conjugate.families.lines import Line
 from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture
 from surprise_ppl.engines.conjugate.pairing import Belief
+from surprise_ppl.numerics.lanes import held
 from surprise_ppl.numerics.panels import fanned, panel_rule
 from surprise_ppl.numerics.series import log_weights, off_zero
 
@@ -25,16 +26,17 @@ def overlap_loss(mixture: Mixture) -> Array:
         return jnp.zeros_like(mixture.weights[0])
 
     def in_lane(one: tuple[list[Array], Array]) -> Array:
-        log_masses, weights = one
+        (log_masses, weights), whole = one, _log_whole(*one)
         own = sum((jnp.exp(of_line) * of_line).sum(axis=-1) for of_line in log_masses)
-        return jnp.maximum(weights @ own - _sum_on_nodes(lambda whole: jnp.exp(whole) * whole, one), 0)
+        return jnp.maximum(weights @ own - held(jnp.exp(whole) * whole).sum(), 0)
 
     return _lane_by_lane(in_lane, [mixture])
 
 
 def divergence(first: Mixture, second: Mixture) -> Array:
     def in_lane(*both: tuple[list[Array], Array]) -> Array:
-        return jnp.maximum(_sum_on_nodes(lambda one, other: jnp.exp(one) * (one - other), *both), 0)
+        one, other = (_log_whole(*mixture) for mixture in both)
+        return jnp.maximum(held(jnp.exp(one) * (one - other)).sum(), 0)
 
     return _lane_by_lane(in_lane, [first, second])
 
@@ -64,17 +66,13 @@ def _lane_by_lane(compute: Callable[..., Array], mixtures: Sequence[Mixture]) ->
     return lax.map(in_lane, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), (edges, parts)))
 
 
-def _sum_on_nodes(integrand: Callable[..., Array], *mixtures: tuple[list[Array], Array]) -> Array:
-    """`integrand` gets each mixture's log mass at the nodes, in two dimensions a row at a time."""
-
-    @jax.checkpoint
-    def of_row(*offsets: Array) -> Array:
-        wholes = (
-            jax.nn.logsumexp(log_weights(weights)[:, None] + offset[:, None] + log_masses[-1], axis=0)
-            for (log_masses, weights), offset in zip(mixtures, offsets, strict=True)
-        )
-        return integrand(*wholes).sum()
-
-    if len(mixtures[0][0]) == 1:
-        return of_row(*(jnp.zeros_like(weights) for _, weights in mixtures))
-    return lax.map(lambda row: of_row(*row), [log_masses[0].T for log_masses, _ in mixtures]).sum()
+def _log_whole(log_masses: list[Array], weights: Array) -> Array:
+    """A mixture's log mass at every node, or at every pair of nodes."""
+    first, *others = log_masses
+    first = first + log_weights(weights)[:, None]
+    if not others:
+        return jax.nn.logsumexp(first, axis=0)
+    # The sum over components is a product of two matrices, each scaled to keep it from underflowing.
+    peaks = lax.stop_gradient([part.max(axis=0) for part in (first, *others)])
+    pairs = jnp.exp(first - peaks[0]).T @ jnp.exp(others[0] - peaks[1])
+    return jnp.log(off_zero(pairs)) + peaks[0][:, None] + peaks[1]
