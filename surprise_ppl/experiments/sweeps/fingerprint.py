@@ -26,19 +26,27 @@ def fingerprint(study: Study | Workplace) -> str:
         read = {key: value for key, value in settings["job"].items() if key != "store"}
         return digest([settings, list(_file_stamps(read)), surprise_ppl.__version__])
     addresses = [settings["observer"]["model"], *(settings[group][TARGET] for group in ("job", "rule"))]
-    sources = [_source_hashes(address) for address in addresses]
+    sources: list[Any] = [_source_hashes(address) for address in addresses]
+    # A job's own settings may name files too: a custom response, an environment, or an earlier fit.
+    sources += [_source_hashes(text) for text in _texts(settings["job"]) if ".py:" in text]
+    sources += [list(_file_stamps(truth)) for truth in [settings["job"].get("truth")] if truth]
     return digest([settings, sources, _data_hashes(study.sample.dataset), surprise_ppl.__version__])
 
 
 def _file_stamps(setting: Any) -> Iterator[tuple[str, int, int]]:
     """The size and age of each file that the settings name. Films are too large to hash."""
+    for text in _texts(setting):
+        with suppress(OSError, RuntimeError):  # most settings are not paths
+            for file in _files_at(str(Path(text).expanduser())):
+                yield str(file), file.stat().st_size, file.stat().st_mtime_ns
+
+
+def _texts(setting: Any) -> Iterator[str]:
     if isinstance(setting, dict | list):
         for inner in setting.values() if isinstance(setting, dict) else setting:
-            yield from _file_stamps(inner)
+            yield from _texts(inner)
     elif isinstance(setting, str) and setting:
-        with suppress(OSError, RuntimeError):  # most settings are not paths
-            for file in _files_at(str(Path(setting).expanduser())):
-                yield str(file), file.stat().st_size, file.stat().st_mtime_ns
+        yield setting
 
 
 def _files_at(pattern: str) -> list[Path]:
