@@ -203,3 +203,14 @@ def test_discrete_hypotheses():
     exact = softmax(np.log([0.5, 0.3, 0.2] * heads**2 * (1 - heads)))
     assert stats.chisquare(np.bincount(tree["posterior"]["coin"].values.ravel()), 4000 * exact).pvalue > 1e-3
     assert_agrees(tree)
+
+
+def test_heavy_tails_raise_no_false_alarm_about_the_sd():
+    tree = sp.belief_draws(level, X)
+    tree["engine"]["mean_mean"], tree["engine"]["mean_sd"] = 0.0, 2**0.5
+    posterior = tree["posterior"]["mean"]
+    for seed in range(300):
+        # Exact draws from a Student-t with 4 degrees, each held for three steps as a sampler's might be.
+        values = np.random.default_rng(seed).standard_t(4, (4, 334)).repeat(3, axis=1)[:, :1000]
+        tree["posterior"]["mean"] = posterior.copy(data=values)
+        assert_agrees(tree)

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from surprise_ppl.errors import InputError
 from surprise_ppl.sampling.beliefs.tree import SAMPLE_DIMS
-from surprise_ppl.sampling.montecarlo.estimates import standard_error
+from surprise_ppl.sampling.montecarlo.estimates import effective_size, standard_error
 
 _FALSE_ALARMS = 1e-4  # for the whole table, if the errors are Gaussian
 _ROUNDING = 1e-12
@@ -36,6 +36,8 @@ def check_engine(draws: xr.DataTree) -> pd.DataFrame:
             name = f"{site}_{statistic}"
             held = engine[name].values.ravel()
             se = np.hypot(standard_error(influences), np.ravel(engine.get(f"{name}_se", 0.0)))
+            if statistic == "sd":
+                se = np.hypot(se, np.where(held > nuts, _unseen_tail(influences), 0))
             if values.dtype.kind in "iu":  # a value too rare to have been drawn leaves no scatter
                 se = np.hypot(se, (1 / flat[..., 0].size) ** (1 if statistic == "mean" else 0.5))
             with np.errstate(all="ignore"):
@@ -50,6 +52,11 @@ def check_engine(draws: xr.DataTree) -> pd.DataFrame:
 
 
 type _Moments = dict[str, tuple[np.ndarray, np.ndarray]]  # each statistic, and each draw's influence on it
+
+
+def _unseen_tail(influences: np.ndarray) -> np.ndarray:
+    """Draws that missed a heavy tail understate both the sd and its error, by a few like their farthest."""
+    return np.nan_to_num(2 * np.abs(influences).max(axis=(0, 1)) / effective_size(influences))
 
 
 def _linear(values: np.ndarray) -> _Moments:
