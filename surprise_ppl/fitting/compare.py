@@ -151,7 +151,10 @@ def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
         # Two observers may code the same stimuli in different ways.
         digests = ["responses_digest", *["outcomes_digest"] * (first.attrs["model"] == other.attrs["model"])]
         if any(first.attrs[digest] != other.attrs[digest] for digest in digests):
-            raise InputError(f"{pair} were made on different data, so their likelihoods can't be compared.")
+            raise InputError(
+                f"{pair} were made on different data, or on subjects or runs in another order, so their "
+                "likelihoods can't be compared."
+            )
         held: list[list[int]] = [
             fit["withheld"].to_dataset()[OBSERVATION].values.tolist() if "withheld" in fit else []
             for fit in (first, other)

@@ -83,9 +83,13 @@ class World:
         likelihood: Likelihood,
         standard: Any,
         chosen: list[str],
+        wanted: np.ndarray,
         key: Array,
     ) -> dict[str, np.ndarray]:
-        """The responses and what followed from them, as (sequence, trial, …). `chosen` copy the response."""
+        """The responses and what followed from them, as (sequence, trial, …). `chosen` copy the response.
+
+        A trial that is not `wanted` is missed: it has no response, and nothing follows.
+        """
         scanned, scorer = likelihood.learning, likelihood.scorer
         assert isinstance(scanned, Scanned)
         _require_foresight(scanned, likelihood)
@@ -106,7 +110,7 @@ class World:
             return advance(belief, {**data, **{name: jnp.full_like(data[name], jnp.nan) for name in made}})[1]
 
         def step(state: _State, trial: Any) -> tuple[_State, dict[str, Array]]:
-            key, data, inputs, columns = trial
+            key, data, inputs, columns, answers = trial
             keys, data = jax.random.split(key, 1 + len(state.response)), {**data, **state.carried}
             known = {name: jnp.moveaxis(values, -1, 0)[:, None] for name, values in state.carried.items()}
             inputs = {**inputs, **known, **foresee(state.belief, data), **state.last}
@@ -114,7 +118,8 @@ class World:
                 keys[0], {n: inputs[n] for n in scanned.names}, parameters, state.response
             )
             new = jax.vmap(react)(keys[1:], responses[:, 0], columns)
-            data |= {name: jnp.moveaxis(new[name], 0, -1) for name in made}
+            data |= {name: jnp.where(answers, jnp.moveaxis(new[name], 0, -1), jnp.nan) for name in made}
+            responses = jnp.where(answers[:, None], responses, state.response)
             belief, outputs = advance(state.belief, data)
             last = {name: outputs[name.removesuffix(LAST)] for name in state.last}
             carried = {PREVIOUS: data[plan.previous_of]} if plan.previous_of else {}
@@ -137,6 +142,7 @@ class World:
                 name: column_cells(behaviour.batch, behaviour.sheet, name).swapaxes(0, 1)
                 for name in self.columns
             },
+            wanted.T,
         )
         return {n: np.asarray(v).swapaxes(0, 1) for n, v in jax.lax.scan(step, start, trials)[1].items()}
 

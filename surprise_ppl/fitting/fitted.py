@@ -18,7 +18,8 @@ def require_fit(fit: Any, name: str = "The fit") -> None:
 def fitted(fit: xr.DataTree) -> dict[str, Any]:
     """The `rule`, `params` and `reference` of a fit, with each subject's estimates in place of the priors.
 
-    Use it as in `sp.observe(model, trials, **sp.fitted(fit))`.
+    Use it as in `sp.observe(model, trials, **sp.fitted(fit))`. An estimate that is for one subject, or is
+    shared by all, is a plain number, and so applies to any data.
     """
     require_fit(fit)
     owned: dict[str, dict[str, Any]] = {"rule": {}, "observer": {}, "response": {}}

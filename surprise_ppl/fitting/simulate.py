@@ -120,7 +120,9 @@ def _simulated(
     wanted = behaviour.answered
     likelihood = Likelihood.of(behaviour, wanted)
     if world:
-        wanted, made = ~sheet.padding, world.run(behaviour, likelihood, standard, chosen, key)
+        given = ~np.isnan(behaviour.responses)
+        wanted = given if given.any() else ~sheet.padding
+        made = world.run(behaviour, likelihood, standard, chosen, wanted, key)
     else:
         made = {RESPONSE: np.asarray(jitted(_responses)(likelihood, standard, key))}
     if (failed := sheet.by_subject(wanted & ~np.isfinite(made[RESPONSE])) > 0).any():

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from surprise_ppl.plot.panels.outcomes import outcome_panel
 from surprise_ppl.plot.panels.outputs import Panel, output_panels, summarised_site
-from surprise_ppl.plot.style import Destination, drawing, literal
+from surprise_ppl.plot.style import Destination, drawing, literal, spelt
 from surprise_ppl.plot.view import View, view_of
 
 _WIDTH, _MARGINS = 11, 0.9  # inches
@@ -39,6 +39,7 @@ def plot_trials(result: xr.Dataset, /, *, path: Destination = None, **selection:
         column[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         # The legend and the caption say which swept values are shown.
         rule = re.sub(r"=\[.*?\]", " swept", result.attrs["rule"])
+        rule = re.sub(r"\d+\.\d{7,}(e-\d+)?", lambda number: spelt(float(number[0])), rule)
         heading = f"{result.attrs['model']} observer, {rule}"
         caption = view.caption
         if "ess" in result:

@@ -163,6 +163,22 @@ def test_a_bandit_is_rewarded_for_its_own_choices():
         sp.simulate(bandit, played, **options)
 
 
+def test_a_missed_trial_of_a_bandit_stays_missed():
+    def environment(response, best):
+        return {"arm": response, "x": response == best}
+
+    missed = np.arange(30) % 3 == 1
+    task = {"best": np.where(missed, np.nan, 1), "response": np.where(missed, np.nan, 0)}
+    response = Choice(inverse_temperature=1e4, lapse=0.0)
+    played = sp.simulate(
+        bandit, task, rule=sp.rules.Bayes(), response=response, environment=environment, subjects=8
+    )
+    for name in ("response", "arm", "x"):
+        assert (played[name].isnull() == missed).all()
+    # Whichever arm came first, the second is then the better, unless a blank trial counted against it.
+    assert (played["response"][:, ~missed][:, 1:] == 1).all()
+
+
 @pytest.mark.slow
 def test_an_environment_that_ignores_the_response_changes_nothing():
     options = {"rule": sp.rules.Leaky(0.6), "response": Estimate(noise=1e-9, degrees=np.inf)}

@@ -93,6 +93,11 @@ def test_long_runs_say_what_is_left_out():
     assert "thinned to one trial in 3" in title(sp.plot(result, trial=slice(None)))
 
 
+def test_a_fitted_parameter_is_rounded_in_the_title():
+    result = sp.observe(sp.observers.bernoulli, [0, 1, 1], rule=sp.rules.Leaky(2 / 3))
+    assert "Leaky(retention=0.666667)" in title(sp.plot(result))
+
+
 def test_an_infinite_band_fills_the_panel_without_stretching_it():
     params = {**PRIOR, "prior_noise": 1.0, "noise_trials": 0.5}
     result = sp.observe(sp.observers.gaussian_unknown_variance, [1.0, 2, 0, 1, 3, 2], params=params)

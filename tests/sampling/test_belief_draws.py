@@ -9,12 +9,12 @@ from scipy import stats
 from scipy.special import softmax
 
 import surprise_ppl as sp
-from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe
+from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe, VariationalSMiLe
 from tests.sampling.cases import level
 
 pytestmark = pytest.mark.filterwarnings("error::surprise_ppl.DrawsWarning")
 X = np.array([3.0, 4.0, np.nan, 6.0, -20.0, -18.0, np.nan])
-RULES = [Bayes(), Leaky(retention=0.8), Delta(rate=0.3), SMiLe(m=0.1), sp.rules.VariationalSMiLe(m=0.1)]
+RULES = [Bayes(), Leaky(retention=0.8), Delta(rate=0.3), SMiLe(m=0.1), VariationalSMiLe(m=0.1)]
 
 
 def assert_drawn_from(values, distribution):
@@ -35,7 +35,9 @@ def gaussian_belief(x, rule, gammas, reference):
         if np.isnan(value):
             continue
         likelihood = np.array([1, value]) / 4
-        if rule.has_gamma:
+        if isinstance(rule, VariationalSMiLe):
+            belief = (1 - gamma) * belief + gamma * prior + likelihood
+        elif rule.has_gamma:
             belief = (1 - gamma) * belief + gamma * (likelihood + prior * (reference == "prior"))
         else:
             belief = belief + likelihood
