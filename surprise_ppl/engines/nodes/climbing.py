@@ -85,9 +85,11 @@ def climb(targets: Targets, start: Array, enough: float) -> Peaks:
         tried = position[..., None] + newton[..., None] * lengths
         heights = targets.log_density(tried.reshape(*position.shape[:2], -1)).reshape(tried.shape[1:])
         best, highest = heights.argmax(axis=-1), heights.max(axis=-1)
-        better = highest >= height
-        moved = jnp.where(better, position + newton * lengths[best], position)
-        gain = jnp.where(highest > height, 0.5 * (newton * slope).sum(axis=0), 0)
+        promised = 0.5 * (newton * slope).sum(axis=0)
+        moved = jnp.where(highest >= height, position + newton * lengths[best], position)
+        # So near the peak, heights differ only by their rounding, and can't choose the step.
+        moved = jnp.where(promised < ridge(slope), position + newton, moved)
+        gain = jnp.where(highest > height, promised, 0)
         return Peaks(moved, jnp.maximum(height, highest), factor, gain), steps + 1
 
     heights = jnp.full(start.shape[1:], -jnp.inf)
