@@ -21,12 +21,15 @@ def held[Tree](values: Tree) -> Tree:
 
 def total(values: Array) -> Array:
     """The sum over the first axis."""
+    # Fused into the sum, long work that makes `values` loses its vectorisation and runs ten times slower.
+    return values[0] if len(values) == 1 else cheap_total(held(values))
+
+
+def cheap_total(values: Array) -> Array:
+    """`total` for values that take only a step or two of arithmetic, which are not worth storing."""
     if len(values) == 1:
         return values[0]
-    if len(values) <= _FEW:
-        return held(functools.reduce(jnp.add, list(values)))
-    # Fused into the sum, the work that makes `values` loses its vectorisation and runs ten times slower.
-    return lax.optimization_barrier(values).sum(axis=0)
+    return held(functools.reduce(jnp.add, list(values))) if len(values) <= _FEW else held(values).sum(axis=0)
 
 
 def least(values: Array) -> Array:

@@ -13,7 +13,7 @@ from jax.scipy.special import gammaln, xlogy
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
 from surprise_ppl.engines.conjugate.families.lines import LogitBetaLine
 from surprise_ppl.numerics.gamma_divergence import shifted
-from surprise_ppl.numerics.lanes import flatten, held, total
+from surprise_ppl.numerics.lanes import cheap_total, flatten, held, total
 
 
 class Dirichlet(NamedTuple):
@@ -22,7 +22,7 @@ class Dirichlet(NamedTuple):
 
     @classmethod
     def of(cls, concentration: Array) -> Self:
-        return cls(concentration, total(concentration))
+        return cls(concentration, cheap_total(concentration))
 
     def _gammas(self, shift: bool) -> tuple[Gamma, Gamma]:
         """The Gammas of the classes and of their total."""
@@ -54,7 +54,7 @@ class Dirichlet(NamedTuple):
 
     def moments(self, origin: None) -> "DirichletMoments":
         mean = held(self.concentration * held(1 / self.whole))
-        variance = total(mean * (1 - mean)) / (self.whole + 1)
+        variance = cheap_total(mean * (1 - mean)) / (self.whole + 1)
         return DirichletMoments(mean, *held((variance, variance * self.whole)))
 
     def lines(self, origin: None) -> LogitBetaLine:
@@ -76,7 +76,7 @@ class Dirichlet(NamedTuple):
         return (counts * self._others(own) - own * self._others(counts)) / total(own)
 
     def mean(self) -> Array:
-        return self.concentration * (1 / total(self.concentration))
+        return self.concentration * (1 / cheap_total(self.concentration))
 
     def mean_change(self, moved: Self, added: Self) -> Array:
         """The mean of `moved`, which is a multiple of this density plus `added`, less this one's."""
@@ -100,7 +100,7 @@ class DirichletMoments(NamedTuple):
     noise: Array  # E Σ p·(1 − p). With the variance it makes up that of an outcome
 
     def merged(self, other: Self, share: Array) -> "DirichletMoments":
-        rest, gap = 1 - share, total((other.mean - self.mean) ** 2)
+        rest, gap = 1 - share, cheap_total((other.mean - self.mean) ** 2)
         variance = held(rest * (self.variance + share * gap) + share * other.variance)
         noise = rest * self.noise + share * other.noise
         return DirichletMoments(rest * self.mean + share * other.mean, variance, noise)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from surprise_ppl.engines.conjugate.pairing import Belief
-from surprise_ppl.numerics.lanes import held, least, select, total
+from surprise_ppl.numerics.lanes import cheap_total, held, least, select, total
 from surprise_ppl.numerics.series import off_zero
 
 _YOUNGER, _OLDER = slice(None, -1), slice(1, None)  # of each pair of neighbours
@@ -32,7 +32,7 @@ class Mixture(NamedTuple):
     def average(self, values: Array) -> Array:
         """A component of no weight may have an infinite moment."""
         weights = along(self.weights, values)
-        return total(weights * jnp.where((weights == 0) & jnp.isinf(values), 0, values))
+        return cheap_total(weights * jnp.where((weights == 0) & jnp.isinf(values), 0, values))
 
     def representatives(self) -> Belief:
         """A few components that between them show where all lie: the heaviest in each band of ages."""

@@ -23,7 +23,7 @@ from surprise_ppl.engines.interface import Statistic
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.counts import log_multinomial
-from surprise_ppl.numerics.lanes import one_hot, total
+from surprise_ppl.numerics.lanes import cheap_total, held, one_hot, total
 from surprise_ppl.numerics.series import off_zero
 
 PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
@@ -78,11 +78,12 @@ class _Counts(Likelihood):
 
 class _Categorical(_Counts):
     def count(self, value: Array) -> Array:
-        return one_hot(value, self.size).astype(float)
+        return held(one_hot(value, self.size).astype(float))
 
     def log_evidence(self, belief: Belief) -> Array:
         concentration = self.by_outcome(belief.density).concentration
-        return -jnp.log1p(total(concentration * (1 - self.counts)) / total(concentration * self.counts))
+        others, seen = (cheap_total(concentration * flags) for flags in (1 - self.counts, self.counts))
+        return -jnp.log1p(others / seen)
 
 
 class _Bernoulli(_Categorical):
