@@ -24,8 +24,8 @@ RULES = {
     "ChangePoint": rules.ChangePoint(0.1, components=TRIALS + 1),
     "ReducedBayes": rules.ReducedBayes(0.1),
 }
-ENGINES = {"conjugate": "conjugate", "grid": "grid", "particles": sp.engines.Particles(draws=4096)}
 TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
+DRAWS = {"gaussian_unknown_variance": 2**17}  # the sd of a variance converges slowly
 
 _rng = np.random.default_rng(0)
 _JUMP = {"x": _rng.normal([0, 0, 0, 0, 5, 5], 1.0)}
@@ -76,7 +76,9 @@ def sequences(observer):
 
 def settings(observer, rule, engine):
     _, params, reference = OBSERVERS[observer]
-    return {"rule": RULES[rule], "params": params, "reference": reference, "engine": ENGINES[engine]}
+    if engine == "particles":
+        engine = sp.engines.Particles(DRAWS.get(observer, 2**12))
+    return {"rule": RULES[rule], "params": params, "reference": reference, "engine": engine}
 
 
 @functools.cache
@@ -105,7 +107,7 @@ def streamed(observer, rule, engine):
 
 
 def cells():
-    for engine in ENGINES:
+    for engine in TOLERANCES:
         for observer in OBSERVERS:
             for rule in RULES:
                 name = f"{observer}-{rule}-{engine}"
@@ -137,10 +139,10 @@ def test_cell(observer, rule, engine):
         for name in shared:
             gap, scale = result[name] - truth[name], np.maximum(1, np.abs(truth[name]))
             if observer == "von_mises" and name in ("prediction", "mean_mean"):
-                gap, scale = (gap + 180) % 360 - 180, 180
-                gap = np.where(
-                    truth["mean_sd"] > 120, 0 * gap, gap
-                )  # a nearly uniform belief has no direction
+                gap, scale, sd = (gap + 180) % 360 - 180, 180, truth["mean_sd"]
+                if name == "prediction":  # it comes from the belief before the trial
+                    sd = np.insert(sd[:, :-1], 0, np.inf, axis=1)
+                gap = np.where(np.isinf(sd), 0 * gap, gap)  # a uniform belief has no direction
             assert (np.isnan(result[name]) == np.isnan(truth[name])).all(), (driver.__name__, name)
             worst = np.nanmax(np.abs(np.where(result[name] == truth[name], 0, gap / scale)))
             assert worst <= TOLERANCES[engine], (driver.__name__, name)
