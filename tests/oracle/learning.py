@@ -66,7 +66,7 @@ def smile_gamma(belief, target, m, hold=_exactly):
 def run(priors, sites, trials, rule, parameter=None, reference="flat", hold=_exactly):
     """A dict of outputs for each trial, without those that the trial leaves undefined.
 
-    `hold` stands for storing a block between trials, or SMiLe's bound.
+    `hold` stands for storing a block between trials, SMiLe's bound, or a log evidence on which γ depends.
     """
     priors = [hold(prior) for prior in priors]
     blocks, rows = priors, []
@@ -100,7 +100,7 @@ def _update(prior, belief, likelihood, rule, parameter, reference, hold):
         row["gamma"] = parameter if rule == "Delta" else smile_gamma(belief, target, parameter, hold)
         after = between(belief, target, row["gamma"])
     if rule == "VariationalSMiLe":
-        odds = parameter * mp.exp(row["log_bayes_factor"])
+        odds = parameter * mp.exp(hold(log_evidence(prior, likelihood)) + hold(shannon))
         row["gamma"], rest = (mp.one, mp.zero) if parameter == mp.inf else (odds / (1 + odds), 1 / (1 + odds))
         after = product(type(belief), (rest, belief), (row["gamma"], prior), (1, likelihood))
 

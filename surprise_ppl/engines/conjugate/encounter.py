@@ -144,7 +144,14 @@ class ConjugateEncounter:
         return divergence
 
     def shift(self, blend: Blend) -> Array:
-        return self.divergence(blend, BELIEF)
+        if isinstance(blend.prior, int):
+            return self.divergence(blend, BELIEF)
+        # Nearly all the way to the prior, the step is measured from there, where the statistic may cancel.
+        far, gap = blend.prior > 0.5, difference(self._belief.density, self._prior)
+        start = linear_combination((far, gap), (-blend.surplus, self._statistic))
+        step = linear_combination((1, start), (jnp.where(far, -blend.belief, blend.prior), gap))
+        blocks = self._density(blend).divergence(self._belief.density, self._pairing.consistent(step))
+        return jnp.maximum(total(blocks), 0)
 
     def curvature(self, point: Blend) -> Array:
         return total(self._density(point).curvature(self._path))

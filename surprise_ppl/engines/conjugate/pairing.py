@@ -110,6 +110,10 @@ class Pairing:
         """Of how many densities on a line each block is the product, if it is such a product."""
         raise NotImplementedError
 
+    def consistent(self, step: Any) -> Any:
+        """With any redundant coordinate worked out again, since each was rounded on its own."""
+        return step
+
     def bounded(self, density: Any) -> Any:
         """The density with the same mode that is finite at the edges of its support."""
         return density

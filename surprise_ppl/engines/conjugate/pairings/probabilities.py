@@ -220,6 +220,9 @@ class Probabilities(Pairing):
     def lines(self) -> int:
         return self._size - 1
 
+    def consistent(self, step: Dirichlet) -> Dirichlet:
+        return Dirichlet.of(step.concentration)
+
     def bounded(self, density: Dirichlet) -> Dirichlet:
         return Dirichlet.of(jnp.maximum(density.concentration, 1))
 
