@@ -14,6 +14,7 @@ from tests.accuracy.cases import (
     ordinary_parameter,
     output_names,
 )
+from tests.accuracy.problems import PROBLEMS
 from tests.accuracy.problems.base import Case, Scales
 from tests.accuracy.tolerance import as_floats, cost_of_rounding, distance, size
 
@@ -76,6 +77,11 @@ def test_a_prior_of_many_counts(problem, rule, reference):
             # γ then measures the belief against the prior, and float32 holds each to 0.004 of a count.
             costs = cost_of_rounding(problem, case, (rule, parameter, reference), truths, rng, ROUNDING)
             extra["gamma"] = costs["gamma"]
+        if problem is PROBLEMS["Regression"] and rule == "VariationalSMiLe":
+            # Both evidences are about equal, and rounding the coefficients alone moves each by over 1e-6.
+            setting, jitter = (rule, parameter, reference), generator("rounding")
+            costs = cost_of_rounding(problem, case, setting, truths, jitter, ROUNDING)
+            extra["log_bayes_factor"] += costs["shannon"] / 8  # of one rounding
         assert not excesses(result, truths, extra), scales
 
 

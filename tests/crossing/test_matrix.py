@@ -25,7 +25,8 @@ RULES = {
     "ReducedBayes": rules.ReducedBayes(0.1),
 }
 TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
-DRAWS = {"gaussian_unknown_variance": 2**17}  # the sd of a variance converges slowly
+# The sd of a variance converges slowly, and most slowly under the rules that keep the belief wide.
+DRAWS = {"gaussian_unknown_variance": dict.fromkeys(RULES, 2**17) | {"Delta": 2**19, "SMiLe": 2**19}}
 
 _rng = np.random.default_rng(0)
 _JUMP = {"x": _rng.normal([0, 0, 0, 0, 5, 5], 1.0)}
@@ -77,7 +78,7 @@ def sequences(observer):
 def settings(observer, rule, engine):
     _, params, reference = OBSERVERS[observer]
     if engine == "particles":
-        engine = sp.engines.Particles(DRAWS.get(observer, 2**12))
+        engine = sp.engines.Particles(DRAWS[observer][rule] if observer in DRAWS else 2**12)
     return {"rule": RULES[rule], "params": params, "reference": reference, "engine": engine}
 
 
