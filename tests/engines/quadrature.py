@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from surprise_ppl.rules import Delta, Leaky, SMiLe
+from surprise_ppl.rules import Delta, Leaky, SMiLe, VariationalSMiLe
 
 
 def run(nodes, weights, log_prior, log_likelihoods, rule, reference="flat"):
@@ -39,6 +39,12 @@ def run(nodes, weights, log_prior, log_likelihoods, rule, reference="flat"):
             moved = at(row["gamma"])
         elif isinstance(rule, Delta):
             row["gamma"], moved = rule.rate, at(rule.rate)
+        elif isinstance(rule, VariationalSMiLe):
+            odds = rule.m * np.exp(
+                logsumexp(normalised(log_prior) + log_likelihood + log_weights) + row["shannon"]
+            )
+            row["gamma"] = odds / (1 + odds)
+            moved = normalised(belief / (1 + odds) + row["gamma"] * log_prior + log_likelihood)
         belief = moved
         mass = np.exp(belief + log_weights)
         mean = mass @ nodes
