@@ -54,6 +54,6 @@ def _before_padding(values: np.ndarray, attrs: dict[Hashable, Any]) -> Any:
         return values
     try:
         restored = pd.array(values, dtype="boolean" if attrs.get("boolean") else "Int64")
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         return values
     return restored if restored.isna().any() else restored.to_numpy()

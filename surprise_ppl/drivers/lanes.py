@@ -48,7 +48,7 @@ class Lanes:
         data: Mapping[str, Varying],
         sizes: Mapping[str, int],
         seed: int = 0,
-    ) -> "Lanes":
+    ) -> Lanes:
         trials = {name: Rows(*varying.rows(sizes)) for name, varying in data.items()}
         if plan.previous_of:
             values, of_lane = trials[plan.previous_of]

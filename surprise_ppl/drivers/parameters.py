@@ -52,7 +52,7 @@ class Parameters:
     static: Mapping[str, Any]  # not numbers, so passed to the model as they are
 
     @classmethod
-    def of(cls, rule: Rule, params: Mapping[str, Any]) -> "Parameters":
+    def of(cls, rule: Rule, params: Mapping[str, Any]) -> Parameters:
         if not isinstance(params, Mapping):
             raise InputError(f"`params` must map the model's arguments to values, not be {params!r}.")
         static = {name: value for name, value in params.items() if _is_static(value)}
@@ -69,7 +69,7 @@ class Parameters:
             for name, varying in self.observer.items()
         }
 
-    def selected(self, dataset: xr.Dataset) -> "Parameters":
+    def selected(self, dataset: xr.Dataset) -> Parameters:
         """Data that were picked as in `trials.sel(subject=7)` take that subject's values alone."""
         picked = {str(dim): label.values[None] for dim, label in dataset.coords.items() if not label.ndim}
 
@@ -84,7 +84,7 @@ class Parameters:
         rule, observer = ({n: select(n, v) for n, v in group.items()} for group in (self.rule, self.observer))
         return Parameters(rule, observer, self.static)
 
-    def aligned(self, coordinates: Mapping[str, Any], taken: Collection[str]) -> "Parameters":
+    def aligned(self, coordinates: Mapping[str, Any], taken: Collection[str]) -> Parameters:
         """In the order of the data's `coordinates`, with a prefix on each sweep whose name is `taken`."""
         sweeps = [name for group in (self.rule, self.observer) for name, v in group.items() if v.swept]
         known = dict(coordinates)

@@ -72,7 +72,7 @@ class Plan:
             or bool(self.engine.costly & {*self.outputs})
         )
 
-    def for_length(self, trials: int) -> "Plan":
+    def for_length(self, trials: int) -> Plan:
         """With room to remember that many trials, if the engine needs to."""
         capacity = max(128, 2 ** trials.bit_length()) if self.engine.remembers else 0
         return replace(self, demands=self.demands._replace(capacity=capacity))
@@ -102,7 +102,7 @@ class Request:
         reference: Reference,
         units: Units,
         seed: int = 0,
-    ) -> "Request":
+    ) -> Request:
         if not isinstance(rule, Rule):
             raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=0.1), not {rule!r}.")
         ARGUMENT.one_of(_REFERENCES, reference=reference)

@@ -45,7 +45,7 @@ class Faults:
     kinds: tuple[Fault, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, findings: Sequence[Finding]) -> "Faults":
+    def of(cls, findings: Sequence[Finding]) -> Faults:
         codes = jnp.zeros((), jnp.int16)
         for code, (_, flag) in reversed(list(enumerate(findings, start=1))):
             codes = jnp.where(flag, code, codes)

@@ -86,7 +86,7 @@ def _array(value: Any) -> Any:
         return None
     try:
         return value if isinstance(value, jax.Array) else jnp.asarray(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
 
 

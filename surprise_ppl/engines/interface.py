@@ -184,7 +184,7 @@ class Engine(Protocol):
     def numbers_held(self, demands: Demands) -> int:
         """About how large one lane's belief is. Only vectorised engines are asked."""
 
-    def stronger(self) -> "Engine | None":
+    def stronger(self) -> Engine | None:
         """What to try if a fault says that more resources might help."""
 
     def start(self, settings: Trial, demands: Demands, seed: Array) -> Beliefs:

@@ -57,7 +57,7 @@ class Predictives(NamedTuple):
     finding: Finding
 
     @classmethod
-    def of(cls, encounter: Encounter, trial: Trial, blend: Blend) -> "Predictives":
+    def of(cls, encounter: Encounter, trial: Trial, blend: Blend) -> Predictives:
         def at(outcome: tuple[Array, Array]) -> list[Array]:
             other = supposing(trial, outcome[0])
             logs = (encounter.log_predictive(one, other) + outcome[1] for one in (BELIEF, blend))

@@ -105,7 +105,7 @@ def _spaced(word: str, kind: str, arguments: str) -> list[str]:
         values = [back((start * (steps - step) + stop * step) / steps) for step in range(max(steps, 0) + 1)]
         if steps > 0 and all(map(math.isfinite, values)):
             return list(dict.fromkeys(f"{value:.{_SPACED_DIGITS}g}" for value in values))
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         pass
     ends = "positive ends" if kind == "geom" else "finite ends"
     raise InputError(

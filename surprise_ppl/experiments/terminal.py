@@ -50,7 +50,7 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
-def show_study(study: "Study") -> None:
+def show_study(study: Study) -> None:
     data = study.sample.dataset
     sizes = {**study.sample.sizes, TRIAL: data.sizes[TRIAL]}
     sizes = {dim: len(study.seeds) or size if dim == "seed" else size for dim, size in sizes.items()}
@@ -63,7 +63,7 @@ def show_study(study: "Study") -> None:
         say(f"          {key}={filled.value}  ({filled.reason})")
 
 
-def show_outcome(outcome: "Outcome") -> None:
+def show_outcome(outcome: Outcome) -> None:
     attrs = outcome.result.attrs
     if {"rule", "reference", "engine"} <= attrs.keys():
         say(f"rule      {attrs['rule']}, {attrs['reference']} reference, {attrs['engine']} engine")

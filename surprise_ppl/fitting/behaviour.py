@@ -58,7 +58,7 @@ class Behaviour:
     @classmethod
     def of(
         cls, candidate: Candidate, dataset: xr.Dataset, options: Options, chooses: bool = False
-    ) -> "Behaviour":
+    ) -> Behaviour:
         by = options.by or SUBJECT
         priors = {name: Prior.of(name, prior) for name, prior in candidate.priors.items()}
         medians = {

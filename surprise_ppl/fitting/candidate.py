@@ -71,7 +71,7 @@ class Candidate:
     def priors(self) -> dict[str, Distribution]:
         return {name: value for name, value in self.values.items() if isinstance(value, Distribution)}
 
-    def own_share(self, options: Mapping[str, Any], rivals: Iterable["Candidate"]) -> dict[str, Any]:
+    def own_share(self, options: Mapping[str, Any], rivals: Iterable[Candidate]) -> dict[str, Any]:
         """The options of `fit`, without what they say of parameters that only its rivals have."""
         foreign = {name for rival in rivals for name in rival.addresses} - self.addresses.keys()
         return {
@@ -81,7 +81,7 @@ class Candidate:
             for key, value in options.items()
         }
 
-    def with_values(self, values: Mapping[str, Any]) -> "Candidate":
+    def with_values(self, values: Mapping[str, Any]) -> Candidate:
         new: dict[Owner, dict[str, Any]] = {owner: {} for owner in self._groups}
         for name, (owner, argument) in self.addresses.items():
             if name in values:

@@ -47,7 +47,7 @@ class Design(NamedTuple):
         pooling: Pooling | Mapping[str, Pooling],
         effects: Effects | None,
         sheet: Sheet,
-    ) -> "Design":
+    ) -> Design:
         chosen: Any = pooling if isinstance(pooling, Mapping) else dict.fromkeys(names, pooling)
         require_fitted(chosen, names, "pooling")
         require_fitted(effects or {}, names, "effects")

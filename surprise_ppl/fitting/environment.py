@@ -35,7 +35,7 @@ class World:
     example: Mapping[str, Any]  # of what it returns
 
     @classmethod
-    def of(cls, environment: Environment, candidate: Candidate, dataset: xr.Dataset) -> "World":
+    def of(cls, environment: Environment, candidate: Candidate, dataset: xr.Dataset) -> World:
         arguments = inspect.signature(environment).parameters if callable(environment) else {}
         if RESPONSE not in arguments:
             raise InputError(f"`environment` must be a function with an argument named {RESPONSE!r}.")

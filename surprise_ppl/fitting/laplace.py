@@ -36,7 +36,7 @@ class _Conditional(NamedTuple):
     pull: Array
 
     @classmethod
-    def of(cls, population: Population, quadratic: Quadratic, hyper: Array) -> "_Conditional":
+    def of(cls, population: Population, quadratic: Quadratic, hyper: Array) -> _Conditional:
         (centres, sds), rows = population.expected(hyper), population.own_rows
         slope = quadratic.slope - (quadratic.precision * (centres - quadratic.point)[:, None]).sum(axis=-1)
         precision = sds[:, None] * quadratic.precision[:, rows[:, None], rows] * sds

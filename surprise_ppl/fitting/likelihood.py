@@ -56,7 +56,7 @@ class _Centring(NamedTuple):
     subject_of: Array
 
     @classmethod
-    def of(cls, behaviour: Behaviour) -> "_Centring":
+    def of(cls, behaviour: Behaviour) -> _Centring:
         sheet, cells = behaviour.sheet, behaviour.answered
         counts = np.maximum(sheet.by_subject(cells), 1)
         return cls(jnp.asarray(cells / counts[sheet.subject_of, None]), jnp.asarray(sheet.subject_of))
@@ -84,7 +84,7 @@ class Likelihood:
     scorer: Scorer = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, behaviour: Behaviour, counted: np.ndarray) -> "Likelihood":
+    def of(cls, behaviour: Behaviour, counted: np.ndarray) -> Likelihood:
         addresses, pilot, batch = behaviour.candidate.addresses, behaviour.pilot, behaviour.batch
         priors = {addresses[name]: prior for name, prior in behaviour.priors.items()}
         learnt = {address: prior for address, prior in priors.items() if address.owner != "response"}

@@ -39,7 +39,7 @@ class Population:
     @classmethod
     def of(
         cls, design: Design, priors: Mapping[str, Prior], spreads: Mapping[str, Any] | None, sheet: Sheet
-    ) -> "Population":
+    ) -> Population:
         rows, shared = design.rows, design.shared
         weights = np.zeros((len(priors), len(sheet.subject_of), len(rows)))
         for row, (name, factor, level) in enumerate(rows):

@@ -50,7 +50,7 @@ class Posterior:
         counted: np.ndarray,
         tabulate: bool | None,
         progress: Progress,
-    ) -> "Posterior":
+    ) -> Posterior:
         population = Population.of(design, behaviour.priors, spreads, behaviour.sheet)
         likelihood, table = Likelihood.of(behaviour, counted), None
         scanned = likelihood.learning

@@ -25,7 +25,7 @@ class Prior:
     width: Any
 
     @classmethod
-    def of(cls, name: str, distribution: Distribution) -> "Prior":
+    def of(cls, name: str, distribution: Distribution) -> Prior:
         if not isinstance(distribution, Distribution):
             raise InputError(f"The prior of {name} must be a NumPyro distribution, not {distribution!r}.")
         kind = type(distribution).__name__

@@ -32,8 +32,8 @@ class Table:
         scanned: Scanned,
         periods: Mapping[str, float],
         progress: Progress,
-        coarser: "Table | None" = None,
-    ) -> "Table":
+        coarser: Table | None = None,
+    ) -> Table:
         """With twice the intervals of `coarser`, whose knots are kept."""
         count = 2 * coarser.knots - 1 if coarser else FIRST_KNOTS
         knots = np.sinh(np.linspace(-_REACH, _REACH, count))

@@ -89,7 +89,7 @@ class Choice(Response):
         settled = replace(self, arms=arms)
         return settled.with_parameters({n: defaults[n] for n, v in self.parameters.items() if v is None})
 
-    def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
+    def scorer(self, observer: Observer, pilot: Pilot) -> _Scorer:
         return _Scorer(self._readout(observer))
 
 

@@ -73,7 +73,7 @@ class Custom(Response):
 
         return {name: np.full((len(pilot.responses), 1), typical(v)) for name, v in self.values.items()}
 
-    def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
+    def scorer(self, observer: Observer, pilot: Pilot) -> _Scorer:
         scorer = _Scorer(self.function, discrete=False)
         first = {name: values[0, 0] for name, values in {**pilot.inputs, **self._typical(pilot)}.items()}
         distribution = scorer.distribution(first, jnp.asarray(jnp.nan))

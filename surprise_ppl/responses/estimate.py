@@ -129,7 +129,7 @@ class Estimate(Response):
             if pilot.given.size >= 50 and np.abs(pilot.given).max() <= 2.01 * np.pi < self.period / 20:
                 raise InputError(f"The responses look like radians, but the period is {self.period:g}.")
 
-    def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
+    def scorer(self, observer: Observer, pilot: Pilot) -> _Scorer:
         readout = self._readout(observer)
         own = _own_period(readout, observer)
         bounds = (float(self.bounds[0]), float(self.bounds[1])) if self.bounds else None

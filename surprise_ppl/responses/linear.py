@@ -98,7 +98,7 @@ class Linear(Response):
         defaults["intercept"] = dist.Normal(float(given.mean()), reach * spread)
         return settled.with_parameters({name: defaults[name] for name in unset})
 
-    def scorer(self, observer: Observer, pilot: Pilot) -> "_Scorer":
+    def scorer(self, observer: Observer, pilot: Pilot) -> _Scorer:
         return _Scorer(self._names, bool(self.log))
 
 

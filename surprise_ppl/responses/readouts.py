@@ -25,7 +25,7 @@ class Readout(NamedTuple):
     compute: Callable[..., Any] | None = None  # of one trial's inputs, in order
 
     @classmethod
-    def of(cls, choice: ReadoutChoice, moment: str, observer: Observer) -> "Readout":
+    def of(cls, choice: ReadoutChoice, moment: str, observer: Observer) -> Readout:
         """`moment` is the suffix of the belief that "mean" and "mode" summarise."""
         if callable(choice):
             return cls(tuple(inspect.signature(choice).parameters), choice)

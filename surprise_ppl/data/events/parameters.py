@@ -55,5 +55,5 @@ def _value(result: xr.Dataset, owner: str, name: str, text: str, position: Mappi
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text

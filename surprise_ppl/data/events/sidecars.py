@@ -54,7 +54,7 @@ def _is_ours(events: Path) -> bool:
     try:
         recorded = json.loads(events.with_suffix(".json").read_text(encoding="utf-8"))[_CHECKSUM]
         return not os.path.lexists(events) or recorded == _checksum(events)
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return False
 
 

@@ -75,7 +75,7 @@ def write_events(
     for file, (rows, model) in files.items():
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
+        except FileExistsError, NotADirectoryError:
             raise InputError(f"Cannot make the folder {file.parent}: a file is in its way.") from None
         reports.append(collinearity(rows[list(events.measures)].select_dtypes("number").astype(float)))
         write_frame(rows, file)

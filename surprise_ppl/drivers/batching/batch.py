@@ -46,7 +46,7 @@ class Batch:
         device: Device,
         progress: Progress | None,
         extras: Mapping[str, Varying] | None = None,
-    ) -> "Batch":
+    ) -> Batch:
         """`extras` are per-trial values that go to the scan, and not to the model."""
         sequences, plan, constants = read
         parameters = request.parameters.selected(sequences.dataset)

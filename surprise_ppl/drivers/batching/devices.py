@@ -21,7 +21,7 @@ class Devices(NamedTuple):
     members: tuple[Any, ...]
 
     @classmethod
-    def of(cls, kind: Device) -> "Devices":
+    def of(cls, kind: Device) -> Devices:
         if kind not in _KINDS:
             raise InputError(f"There is no device {kind!r}. {suggest(kind, _KINDS)}")
         try:

@@ -28,7 +28,7 @@ class ConjugateEngine:
     costly = frozenset[str]()
 
     @classmethod
-    def of(cls, program: Program) -> "ConjugateEngine":
+    def of(cls, program: Program) -> ConjugateEngine:
         return cls(recognise(program))
 
     @property
@@ -62,7 +62,7 @@ class ConjugateEngine:
     def stronger(self) -> None:
         return None
 
-    def start(self, settings: Trial, demands: Demands, seed: Array) -> "ConjugateBeliefs":
+    def start(self, settings: Trial, demands: Demands, seed: Array) -> ConjugateBeliefs:
         return ConjugateBeliefs(self.pairing, self.pairing.prior(settings), demands.reference)
 
     def same(self, first: Belief, second: Belief) -> Array:

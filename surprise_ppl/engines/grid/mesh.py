@@ -48,7 +48,7 @@ class Frame(NamedTuple):
     high: Array
 
     @classmethod
-    def around(cls, space: Space, draws: Array) -> "Frame":
+    def around(cls, space: Space, draws: Array) -> Frame:
         """Centred on quantiles, since heavy tails may have no moments."""
         reach = np.array([_REACH[draws.dtype.itemsize][extent] for extent in space.extents])
         real = np.array([extent == "real" for extent in space.extents], bool)
@@ -70,7 +70,7 @@ class Mesh(NamedTuple):
     stale: Array  # its nodes have yet to be evaluated
 
     @classmethod
-    def roots(cls, space: Space, frame: Frame, size: int) -> "Mesh":
+    def roots(cls, space: Space, frame: Frame, size: int) -> Mesh:
         """One box for each combination of the discrete coordinates."""
         count = math.prod(space.choices)
         hypotheses = np.indices(space.choices, float).reshape(len(space.choices), count)
@@ -82,7 +82,7 @@ class Mesh(NamedTuple):
     def width(self) -> Array:
         return self.high - self.low
 
-    def split(self, chosen: Array, axis: Array) -> "Mesh":
+    def split(self, chosen: Array, axis: Array) -> Mesh:
         """Halve the chosen boxes, as far as there is room."""
         size = len(self.used)
         rank = jnp.cumsum(chosen) - 1
@@ -97,7 +97,7 @@ class Mesh(NamedTuple):
             stale=(self.stale | chosen).at[twin].set(True, mode="drop"),
         )
 
-    def excess_width(self, other: "Mesh", among: Array, touching: bool) -> Array:
+    def excess_width(self, other: Mesh, among: Array, touching: bool) -> Array:
         """How many times wider each box is, along each axis, than the boxes of `other` that it meets."""
         overlap = jnp.minimum(self.high[:, None], other.high[..., None]) - jnp.maximum(
             self.low[:, None], other.low[..., None]

@@ -36,7 +36,7 @@ class Density:
     def __getitem__(self, name: str) -> Slot:
         return dict(self.slots)[name]
 
-    def renumbered(self, slots: list[Slot]) -> "Density":
+    def renumbered(self, slots: list[Slot]) -> Density:
         return replace(self, slots=tuple((name, slots[number]) for name, number in self.slots))
 
 

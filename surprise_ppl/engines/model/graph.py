@@ -50,7 +50,7 @@ class Graph:
         self.key: Hashable = ()
 
     @classmethod
-    def of(cls, traced: Any) -> tuple["Graph", list[Any]]:
+    def of(cls, traced: Any) -> tuple[Graph, list[Any]]:
         """The graph of a jaxpr, and the values of its constants."""
         graph, constants = cls(), list[Any]()
         graph.inputs = [graph._new_slot(var.aval) for var in getattr(traced, "jaxpr", traced).invars]

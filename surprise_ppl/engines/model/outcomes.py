@@ -16,7 +16,7 @@ class Outcomes(NamedTuple):
     classes: int = 0
 
     @classmethod
-    def of(cls, fn: dist.Distribution) -> "Outcomes":
+    def of(cls, fn: dist.Distribution) -> Outcomes:
         if isinstance(fn, dist.CategoricalProbs | dist.CategoricalLogits):
             return cls("classes", fn.probs.shape[-1])
         support = elementwise(fn.support)

@@ -54,13 +54,13 @@ class Trial:
         """As they were given, with their NaNs."""
         return self._raw.arguments
 
-    def replaced(self, arguments: Mapping[str, Array]) -> "Trial":
+    def replaced(self, arguments: Mapping[str, Array]) -> Trial:
         """A trial with other values for these arguments. They may have more lanes, if this one has one."""
         lanes = next(iter(arguments.values())).shape[-1]
         kept = {name: jnp.broadcast_to(v, (*v.shape[:-1], lanes)) for name, v in self.arguments.items()}
         return Trial(self.program, self._raw.constants, {**kept, **arguments})
 
-    def frozen(self) -> "Trial":
+    def frozen(self) -> Trial:
         """The same trial, with no gradient."""
         return Trial(self.program, *jax.lax.stop_gradient((self._raw.constants, self.arguments)))
 

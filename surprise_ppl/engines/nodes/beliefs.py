@@ -98,7 +98,7 @@ class NodeBeliefs:
             belief, log_likelihood = self._with_gradients(belief, trial, log_likelihood)
         return NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, improper, findings)
 
-    def _frozen(self) -> "NodeBeliefs":
+    def _frozen(self) -> NodeBeliefs:
         return replace(self, settings=self.settings.frozen())
 
     def _with_gradients(

@@ -44,7 +44,7 @@ class History(NamedTuple):
             prior_power=retention * self.prior_power + 1 - retention, pending=retention * self.pending
         )
 
-    def extended(self, trial: Trial, blend: Blend, level: Array, reference_is_prior: bool) -> "History":
+    def extended(self, trial: Trial, blend: Blend, level: Array, reference_is_prior: bool) -> History:
         """An unobserved trial is written past the end, where it does not count."""
         observed = trial.observed[0]
         prior_power = blend.belief * self.prior_power + blend.prior + reference_is_prior * blend.reference

@@ -28,7 +28,7 @@ class Shares(NamedTuple):
     stayed: Array
     renewed: Array
 
-    def after(self, hazard: Array) -> "Shares":
+    def after(self, hazard: Array) -> Shares:
         return Shares((1 - hazard) * self.stayed, self.renewed + hazard * self.stayed)
 
     def log_mixture(self, log_stayed: Array, log_renewed: Array) -> Array:
@@ -59,7 +59,7 @@ class Regimes(NamedTuple):
     def mixed(self, hazard: Array) -> Self:
         return self._replace(pending=self.pending.after(hazard), settled=self.pending)
 
-    def extended(self, trial: Trial, shares: Shares, level: Array, peak: Array) -> "Regimes":
+    def extended(self, trial: Trial, shares: Shares, level: Array, peak: Array) -> Regimes:
         """An unobserved trial is written past the end, where it does not count."""
         observed, place = trial.observed[0], self.length
         # Before the first trial the belief is the prior.

@@ -55,7 +55,7 @@ def _read(text: str, key: str) -> dist.Distribution:
             raise SyntaxError
         arguments = [float(ast.literal_eval(argument)) for argument in call.args]
         keywords = {str(word.arg): float(ast.literal_eval(word.value)) for word in call.keywords}
-    except (SyntaxError, TypeError, ValueError):
+    except SyntaxError, TypeError, ValueError:
         raise InputError(f"{key}: cannot read {text!r}. Write a prior as in 'LogNormal(-1.5,1.5)'.") from None
     try:
         with jax.enable_x64(True):

@@ -46,6 +46,6 @@ def scored_outcome(study: Study) -> str:
 def _measure(site: Site, observed: list[np.ndarray]) -> str:
     try:
         return "probability" if site.kind.support.is_discrete else "density"  # type: ignore[attr-defined]
-    except (AttributeError, NotImplementedError):  # the support is that of its components
+    except AttributeError, NotImplementedError:  # the support is that of its components
         has_fractions = any((np.nan_to_num(values * 1.0) % 1).any() for values in observed)
         return "density" if has_fractions else f"{site.label} likelihood"

@@ -66,7 +66,7 @@ class Study:
     def swept_dims(self, score: xr.DataArray) -> list[str]:
         return [str(dim) for dim in score.dims if dim not in self.sequence_dims]
 
-    def parts(self) -> list["Study"]:
+    def parts(self) -> list[Study]:
         """The same study in groups of seeds, each small enough to generate and to run at once."""
         if not self.seeds:
             return [self]
@@ -76,7 +76,7 @@ class Study:
         size = max(int(share * len(self.seeds)), 1)
         return self._in_groups_of(size if self.plan.engine.vectorised else min(size, PART_SEEDS_ON_A_GRID))
 
-    def _in_groups_of(self, size: int) -> list["Study"]:
+    def _in_groups_of(self, size: int) -> list[Study]:
         groups = [self.seeds[start : start + size] for start in range(0, len(self.seeds), size)]
         if len(groups) == 1:
             return [self]

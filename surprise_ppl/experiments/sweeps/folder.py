@@ -37,7 +37,7 @@ class Edition:
         return cls(path, index["command"], [Job(**job) for job in index["jobs"]])
 
     @property
-    def sweep(self) -> "SweepFolder":
+    def sweep(self) -> SweepFolder:
         return SweepFolder(self.path.resolve().parents[1])
 
 

@@ -26,7 +26,7 @@ _CURE = "State the belief as the model's prior, with any earlier data as `given`
 
 def from_prior_draws(
     question: Question, effort: Effort, prior: Supplied, posterior: Supplied | None
-) -> "FromPriorDraws | FromDensity":
+) -> FromPriorDraws | FromDensity:
     """Where the draws don't reach the data, only a density can answer: the model's, if they match it."""
     answers = FromPriorDraws(question, effort, prior, posterior)
     if answers.overlap >= FEWEST_EFFECTIVE:

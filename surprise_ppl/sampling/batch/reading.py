@@ -27,7 +27,7 @@ class Batch:
     program: Program
 
     @classmethod
-    def of(cls, request: Request, source: str, data: Mapping[str, Any], params: Mapping[str, Any]) -> "Batch":
+    def of(cls, request: Request, source: str, data: Mapping[str, Any], params: Mapping[str, Any]) -> Batch:
         """`source` is the name of the argument through which the user gave the data."""
         name = model_name(request.model)
         if both := sorted(data.keys() & params.keys()):
@@ -90,7 +90,7 @@ def _numbers(source: str, name: str, value: Any) -> Any:
     try:
         array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
         array = array.astype({"b": bool, "i": int, "u": int}.get(array.dtype.kind, float))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             f"{name} in `{source}` must be an array of numbers, with rows of one length. Number any labels."
         ) from None

@@ -29,7 +29,7 @@ class Supplied(NamedTuple):
     stats: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, role: str, given: Any, space: Space) -> "Supplied":
+    def of(cls, role: str, given: Any, space: Space) -> Supplied:
         given, stats = _group(role, given)
         if not isinstance(given, Mapping):
             raise InputError(
@@ -81,7 +81,7 @@ def _by_chain(role: str, name: str, given: Any, space: Space) -> np.ndarray:
         given = given.transpose(*_SAMPLE_DIMS, ..., missing_dims="ignore")
     try:
         array = np.asarray(given, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"The draws of {name!r} in `{role}` must be an array of numbers.") from None
     leading = array.ndim - len(shape)
     if leading not in (1, 2) or array.shape[leading:] != shape:

@@ -39,7 +39,7 @@ class History:
     lanes: Lanes
 
     @classmethod
-    def of(cls, request: Request, data: Any) -> "History":
+    def of(cls, request: Request, data: Any) -> History:
         sequences, plan, constants = read_sequences(request, data)
         parameters = request.parameters.selected(sequences.dataset).aligned(sequences.coordinates(), taken=())
         sizes = {**{dim: size for dim, (size, _) in parameters.dimensions().items()}, **sequences.sizes}

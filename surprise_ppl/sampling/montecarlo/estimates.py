@@ -34,12 +34,12 @@ class Estimate:
     bias: float = 0.0  # the size of a systematic error that the scatter of the draws does not show
 
     @classmethod
-    def mean(cls, source: str, values: np.ndarray) -> "Estimate":
+    def mean(cls, source: str, values: np.ndarray) -> Estimate:
         value = float(values.mean())
         return cls(value, {source: values - value} if np.isfinite(value) else {})
 
     @classmethod
-    def log_mean_exp(cls, source: str, logs: np.ndarray) -> "Estimate":
+    def log_mean_exp(cls, source: str, logs: np.ndarray) -> Estimate:
         weights = np.exp(logs - logs.max())
         return cls(float(logs.max() + np.log(weights.mean())), {source: weights / weights.mean() - 1})
 
@@ -48,16 +48,16 @@ class Estimate:
         errors = [float(standard_error(influence)) for influence in self.influences.values()]
         return float(np.linalg.norm([self.bias, *errors]))
 
-    def __add__(self, other: "Estimate") -> "Estimate":
+    def __add__(self, other: Estimate) -> Estimate:
         influences = {**self.influences}
         for source, influence in other.influences.items():
             influences[source] = influences.get(source, 0) + influence
         return Estimate(self.value + other.value, influences, float(np.hypot(self.bias, other.bias)))
 
-    def __neg__(self) -> "Estimate":
+    def __neg__(self) -> Estimate:
         return Estimate(-self.value, {source: -one for source, one in self.influences.items()}, self.bias)
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Estimate) -> Estimate:
         return self + -other
 
 

@@ -14,14 +14,14 @@ class Gaussian(NamedTuple):
     freedom: float = np.inf  # a Student-t's degrees of freedom
 
     @classmethod
-    def fitted(cls, points: np.ndarray) -> "Gaussian":
+    def fitted(cls, points: np.ndarray) -> Gaussian:
         """The points' moments. Correlations are shrunk as far as held-out points favour."""
         first, second = np.array_split(points, 2)
         best = max(_SHRINKAGES, key=lambda amount: cls._shrunk(first, amount).log(second).mean())
         return cls._shrunk(points, best)
 
     @classmethod
-    def _shrunk(cls, points: np.ndarray, amount: float) -> "Gaussian":
+    def _shrunk(cls, points: np.ndarray, amount: float) -> Gaussian:
         mean, spread = points.mean(axis=0), points.std(axis=0)
         spread = np.where(spread > 0, spread, 1)
         standard = (points - mean) / spread
@@ -53,7 +53,7 @@ class Gaussian(NamedTuple):
             logs = logs - (freedom + size) / 2 * np.log1p(squares / freedom)
         return logs - self.log_volume[..., None]
 
-    def given(self, known: np.ndarray, points: np.ndarray) -> "Gaussian":
+    def given(self, known: np.ndarray, points: np.ndarray) -> Gaussian:
         """For each point, the distribution of the other coordinates given its `known` ones."""
         count = known.sum()
         factor = np.linalg.qr(np.vstack([self.factor[known], self.factor[~known]]).T, mode="r").T

@@ -52,7 +52,7 @@ class Space:
     turns: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each circle's coordinate
 
     @classmethod
-    def of(cls, model: BoundModel) -> "Space":
+    def of(cls, model: BoundModel) -> Space:
         latents = {}
 
         def describe(message: Message) -> Any:
@@ -166,7 +166,7 @@ class Space:
             return self.points(self.prior_values(count, rng))
         return rng.uniform(-2, 2, (count, self.size))
 
-    def facing(self, density_on: Callable[["Space"], Density], rng: np.random.Generator) -> "Space":
+    def facing(self, density_on: Callable[[Space], Density], rng: np.random.Generator) -> Space:
         """The space with each circle cut opposite the density's peak, which is then not cut in two."""
         if not self.named("circular"):
             return self

@@ -33,7 +33,7 @@ class Traced:
     code: _Code = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any], example: Any) -> "Traced":
+    def of(cls, function: Callable[[Any], Any], example: Any) -> Traced:
         with handlers.block(), numpyro.validation_enabled(False):
             # JAX would serve a function that it has seen before from its cache, with stale constants.
             jaxpr, results = jax.make_jaxpr(lambda one: function(one), return_shape=True)(example)

@@ -68,7 +68,7 @@ def _check_reach(furthest: float, reach: float, count: int, place: str) -> None:
 def _box(box: object) -> np.ndarray:
     try:
         sides = np.asarray(box, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         sides = np.empty(0)
     if sides.shape != (4,) or not np.isfinite(sides).all() or not sides[2:].all():
         raise InputError(f"`video_box` must be four numbers, (left, top, width, height), not {box!r}.")

@@ -28,7 +28,7 @@ class Moments(NamedTuple):
         centred = vectors - mean[None]
         return cls(mean, centred.T @ centred / len(vectors) + ridge * jnp.eye(len(mean)))
 
-    def towards(self, other: "Moments", gamma: Array) -> "Moments":
+    def towards(self, other: Moments, gamma: Array) -> Moments:
         """Of the belief ∝ self^(1−γ)·other^γ, where the two are worth equally many vectors."""
         step = other.mean - self.mean
         within = (1 - gamma) * self.covariance + gamma * other.covariance

@@ -52,7 +52,7 @@ class Dirichlet(NamedTuple):
         classes, whole = self._gammas(False)
         return total(classes.entropy()) - whole.entropy() - (len(self.concentration) - 1) * whole.mean_log()
 
-    def moments(self, origin: None) -> "DirichletMoments":
+    def moments(self, origin: None) -> DirichletMoments:
         mean = held(self.concentration * held(1 / self.whole))
         variance = cheap_total(mean * (1 - mean)) / (self.whole + 1)
         return DirichletMoments(mean, *held((variance, variance * self.whole)))
@@ -99,7 +99,7 @@ class DirichletMoments(NamedTuple):
     variance: Array  # summed over the classes
     noise: Array  # E Σ p·(1 − p). With the variance it makes up that of an outcome
 
-    def merged(self, other: Self, share: Array) -> "DirichletMoments":
+    def merged(self, other: Self, share: Array) -> DirichletMoments:
         rest, gap = 1 - share, cheap_total((other.mean - self.mean) ** 2)
         variance = held(rest * (self.variance + share * gap) + share * other.variance)
         noise = rest * self.noise + share * other.noise

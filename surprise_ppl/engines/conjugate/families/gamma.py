@@ -40,7 +40,7 @@ class Gamma(NamedTuple):
     def entropy(self) -> Array:
         return log_gamma.gamma_entropy(self.shape) - jnp.log(self.rate)
 
-    def moments(self, origin: None = None) -> "GammaMoments":
+    def moments(self, origin: None = None) -> GammaMoments:
         return GammaMoments(self.mean(), self.mean() / self.rate)
 
     def lines(self, origin: None) -> LogGammaLine:
@@ -74,7 +74,7 @@ class GammaMoments(NamedTuple):
     mean: Array
     variance: Array
 
-    def merged(self, other: Self, share: Array) -> "GammaMoments":
+    def merged(self, other: Self, share: Array) -> GammaMoments:
         gap = other.mean - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
         return GammaMoments((1 - share) * self.mean + share * other.mean, variance)

@@ -24,7 +24,7 @@ class Gaussian(NamedTuple):
     def offset(self) -> Array:
         return matrices.solve(self.precision, self.pull)
 
-    def recentred(self, shift: Array) -> "Gaussian":
+    def recentred(self, shift: Array) -> Gaussian:
         return Gaussian(self.precision, self.pull - times(self.precision, shift))
 
     def is_proper(self) -> Array:
@@ -52,7 +52,7 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Array:
         return len(self.pull) * (HALF_LOG_TWO_PI + 0.5) - 0.5 * matrices.log_determinant(self.precision)
 
-    def moments(self, origin: Array) -> "GaussianMoments":
+    def moments(self, origin: Array) -> GaussianMoments:
         return GaussianMoments(origin + self.offset(), matrices.inverse(self.precision))
 
     def lines(self, origin: Array) -> NormalLine:
@@ -87,7 +87,7 @@ class GaussianGamma(NamedTuple):
     def offset(self) -> Array:
         return self.location.offset()
 
-    def recentred(self, shift: Array) -> "GaussianGamma":
+    def recentred(self, shift: Array) -> GaussianGamma:
         change = 0.5 * quadratic(self.location.precision, shift) - dot(self.location.pull, shift)
         return GaussianGamma(self.location.recentred(shift), self.shape, self.spread + change)
 
@@ -117,7 +117,7 @@ class GaussianGamma(NamedTuple):
         noise = self.noise()
         return noise.entropy() + self.location.entropy() - 0.5 * len(self.location.pull) * noise.mean_log()
 
-    def moments(self, origin: Array) -> "GaussianGammaMoments":
+    def moments(self, origin: Array) -> GaussianGammaMoments:
         return GaussianGammaMoments(self.location.moments(origin), self.noise().moments())
 
 
@@ -125,10 +125,10 @@ class GaussianMoments(NamedTuple):
     mean: Array
     covariance: Array
 
-    def merged(self, other: Self, share: Array) -> "GaussianMoments":
+    def merged(self, other: Self, share: Array) -> GaussianMoments:
         return self.pooled(other, share, share, share * (1 - share))
 
-    def pooled(self, other: Self, of_mean: Array, of_covariance: Array, of_gap: Array) -> "GaussianMoments":
+    def pooled(self, other: Self, of_mean: Array, of_covariance: Array, of_gap: Array) -> GaussianMoments:
         gap = other.mean - self.mean
         within = (1 - of_covariance) * self.covariance + of_covariance * other.covariance
         return GaussianMoments(self.mean + of_mean * gap, within + of_gap * gap * gap[:, None])
@@ -147,7 +147,7 @@ class GaussianGammaMoments(NamedTuple):
     location: GaussianMoments  # at τ = 1
     noise: GammaMoments
 
-    def merged(self, other: Self, share: Array) -> "GaussianGammaMoments":
+    def merged(self, other: Self, share: Array) -> GaussianGammaMoments:
         noise = self.noise.merged(other.noise, share)
         of_mean = share * other.noise.mean / noise.mean
         of_gap = (1 - share) * self.noise.mean * of_mean

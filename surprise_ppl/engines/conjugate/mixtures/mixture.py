@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
     def each[Result](self, compute: Callable[[Belief], Result]) -> Result:
         return jax.vmap(compute)(self.components)
 
-    def part(self, index: Any) -> "Mixture":
+    def part(self, index: Any) -> Mixture:
         return _part(self, index)
 
     def average(self, values: Array) -> Array:

@@ -40,7 +40,7 @@ type _Density = Gaussian | GaussianGamma
 class _Factor(Likelihood):
     """value − loc = target − design·θ, with covariance factor·factorᵀ/τ. Events lie on a first axis."""
 
-    def __init__(self, pairing: "Locations", site: Site, trial: Trial) -> None:
+    def __init__(self, pairing: Locations, site: Site, trial: Trial) -> None:
         self.pairing, self.site, self.trial = pairing, site, trial
         self.intercept = self._rows(trial.model.value(site["loc"], latents=0))
         self.value = self._rows(trial.value(site)) if site.observed else jnp.zeros_like(self.intercept)
