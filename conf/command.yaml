@@ -12,7 +12,7 @@ hydra:
   output_subdir: null
   callbacks:
     folders:
-      _target_: surprise_ppl.experiments.folders.FolderGuard
+      _target_: surprise_ppl.experiments.cli.FolderGuard
   help:
     template: |
       surprise-ppl: the surprise of each trial to an observer, and what the observer learns from it.

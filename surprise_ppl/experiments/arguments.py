@@ -1,12 +1,12 @@
 """From what the user typed to what Hydra is given."""
 
+import argparse
 import math
 import re
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -16,6 +16,8 @@ from surprise_ppl import __version__
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments.groups import GROUPS
 
+_SWITCHES = ("--help -h", "--hydra-help", "--resolve", "--run -r", "--multirun -m", "--shell-completion -sc")
+_FLAGS_WITH_A_VALUE = ("--package -p", "--config-path -cp", "--config-name -cn", "--config-dir -cd")
 _DEMONSTRATION = "experiment=smile_vs_delta"
 _VARIES_DEMONSTRATION = re.compile(r"\+*(hydra[./]|dataset\.|job\.|save\.|seed=|units=|device=)")
 _SAYS_WHERE_TO_RUN = re.compile(r"\+*(hydra[./](?!sweeper\.params)|device=)")
@@ -30,13 +32,26 @@ class Arguments(NamedTuple):
     identity: list[str]  # the same for every way to type, and to launch, the same work
 
 
+class _Flags(argparse.ArgumentParser):
+    """Hydra's flags, declared here to tell them and their values from the overrides."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+        self.add_argument("overrides", nargs="*")
+        self.add_argument("--version", action="version", version=f"surprise-ppl {__version__}")
+        self.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+        self.add_argument("--info", "-i", nargs="?")
+        for names in _SWITCHES:
+            self.add_argument(*names.split(), action="store_true")
+        for names in _FLAGS_WITH_A_VALUE:
+            self.add_argument(*names.split())
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. Settings are written KEY=VALUE; see surprise-ppl --help.")
+
+
 def read_arguments(typed: list[str]) -> Arguments:
-    parser = get_args_parser()
-    parser.error = _refuse  # type: ignore[method-assign]
-    if "--version" in typed:
-        print(f"surprise-ppl {__version__}")
-        raise SystemExit(0)
-    options = parser.parse_intermixed_args(typed)
+    options = _Flags().parse_intermixed_args(typed)
     flags = [word for word in typed if word not in options.overrides]
     words = list(options.overrides)
     config = [options.config_name] if options.config_name else []
@@ -49,10 +64,6 @@ def read_arguments(typed: list[str]) -> Arguments:
     overrides = [as_override(word, options.multirun) for word in words]
     work = [word.lstrip("+") for word in overrides if not _SAYS_WHERE_TO_RUN.match(word)]
     return Arguments([*overrides, *flags], [*config, *sorted(work)])
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InputError(f"{message}. Settings are written KEY=VALUE; see surprise-ppl --help.")
 
 
 def _config_flags(file: Path) -> list[str]:

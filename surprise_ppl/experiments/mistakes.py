@@ -1,6 +1,7 @@
 """A user's mistake as one line, in the command's own spelling."""
 
 import errno
+import io
 import os
 import re
 import sys
@@ -58,6 +59,12 @@ def warnings_at_the_end(label: str = "") -> Iterator[None]:
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         if "persistent compilation cache" not in message:  # without it JAX only compiles again
             print(f"warning: {label}{_one_line(message)}", file=sys.stderr)
+
+
+def escape_unprintable() -> None:
+    """Prints a character that the console's encoding lacks as an escape, as Python does on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def first_line(error: Exception) -> str:

@@ -16,6 +16,11 @@ class Finished(NamedTuple):
     err: str
 
 
+@pytest.fixture(autouse=True)
+def no_deprecated_use_of_hydra(monkeypatch):
+    monkeypatch.setenv("HYDRA_DEPRECATION_WARNINGS_AS_ERRORS", "1")
+
+
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Runs a command line in this process, in an empty folder. Figures are drawn only on request."""

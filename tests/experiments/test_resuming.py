@@ -231,8 +231,8 @@ def test_a_newer_format_is_refused(command):
 
 
 def test_a_job_is_another_when_its_response_model_is_edited(tmp_path):
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        ConfigStore.instance().store(HYDRA_SETTINGS, {})
+    with initialize_config_dir(str(CONF)):
+        ConfigStore.instance().store(HYDRA_SETTINGS, {}, replace=True)
         settings = OmegaConf.to_container(compose("main", ["dataset.trials=5"]), resolve=True)
     settings["job"]["response"] = {"kind": f"{tmp_path}/mine.py:report"}
     study, prints = prepare(settings), []

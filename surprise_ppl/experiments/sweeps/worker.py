@@ -16,7 +16,13 @@ from surprise_ppl.data import write_netcdf
 from surprise_ppl.drivers.totals import COUNTED
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
-from surprise_ppl.experiments.mistakes import Mistake, first_line, reporting_mistakes, warnings_at_the_end
+from surprise_ppl.experiments.mistakes import (
+    Mistake,
+    escape_unprintable,
+    first_line,
+    reporting_mistakes,
+    warnings_at_the_end,
+)
 from surprise_ppl.experiments.report.scores import described
 from surprise_ppl.experiments.running import perform
 from surprise_ppl.experiments.saving import SCORES
@@ -40,6 +46,7 @@ class Worker:
 
     def __call__(self, _: DictConfig) -> Failure | None:
         job = self.jobs[Path(HydraConfig.get().runtime.output_dir).name]
+        escape_unprintable()
         terminal.shows_progress.set(os.getpid() == self.parent)  # several bars would garble each other
         written, start, failure = self.sweep.scratch_of(job) / uuid4().hex, time.perf_counter(), None
         try:
