@@ -65,7 +65,7 @@ class Parameters:
 
     def offers(self) -> dict[str, Offer]:
         return {
-            name: Offer(varying.shape, varying.values.dtype == bool, varying.original)
+            name: Offer(varying.shape, varying.values.dtype == bool, varying.original, "parameter")
             for name, varying in self.observer.items()
         }
 

@@ -152,7 +152,7 @@ class Request:
         previous_of = None
         if PREVIOUS in self.signature and PREVIOUS not in given and PREVIOUS not in data and data:
             previous_of = "x" if "x" in data else next(name for name in self.signature if name in data)
-            offers[PREVIOUS] = data[previous_of]
+            offers[PREVIOUS] = data[previous_of]._replace(source="changing")
         self._require_complete({*offers, *given}, list(columns), bool(data))
         offers = {name: offers[name] for name in self.signature if name in offers}
         program, constants = read_model(self.model, offers, self.parameters.static)

@@ -15,7 +15,7 @@ from surprise_ppl.drivers.categories import require_meaningful_labels
 from surprise_ppl.drivers.datasets import as_dataset, is_table, match_columns
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
-from surprise_ppl.engines.model.reading import Offer
+from surprise_ppl.engines.model.reading import Offer, source_of
 from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
 
@@ -49,13 +49,18 @@ def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple
         dim for v in variables.values() for dim in v.dims if "_dim_" in str(dim) and not is_table(data)
     }
 
+    sources = {
+        name: source_of(v.values, v.dims.index(TRIAL) if TRIAL in v.dims else None)
+        for name, v in variables.items()
+    }
+
     errors = []
     for events in _event_dim_choices(variables, unnamed):
         event_dims = _in_one_order(
             {name: [str(d) for d in v.dims if d in events] for name, v in variables.items()}
         )
         offers = {
-            name: Offer(tuple(v.sizes[dim] for dim in event_dims[name]), _is_boolean(v))
+            name: Offer(tuple(v.sizes[dim] for dim in event_dims[name]), _is_boolean(v), source=sources[name])
             for name, v in variables.items()
         }
         try:

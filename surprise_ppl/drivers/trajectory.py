@@ -19,7 +19,7 @@ from surprise_ppl.drivers.plan import Plan, Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model, Offer
+from surprise_ppl.engines.model.reading import Model, Offer, source_of
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.rules import Bayes, Rule
 
@@ -74,8 +74,11 @@ def _read(request: Request, data: Any) -> tuple[Mapping[str, Varying], Plan, lis
             )
         return sequences.trials, plan, constants
     length = count_trials(arrays)
+    offers = {
+        name: Offer(array.shape[1:], array.dtype == bool, source=source_of(array, 0 if array.ndim else None))
+        for name, array in arrays.items()
+    }
     arrays = {name: array if array.ndim else jnp.full(length, array) for name, array in arrays.items()}
-    offers = {name: Offer(array.shape[1:], array.dtype == bool) for name, array in arrays.items()}
     plan, constants = request.plan(offers, can_raise=False)
     return {name: Varying(array) for name, array in arrays.items()}, plan.for_length(length), constants
 

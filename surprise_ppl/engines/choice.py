@@ -66,11 +66,6 @@ def _conjugate(program: Program) -> ConjugateEngine | str:
 
 @functools.lru_cache(maxsize=256)
 def _numerical(program: Program, choice: EngineChoice, reason: str) -> Engine:
-    for site in program.observed:
-        if site.is_factor and not program.observed_through(site):
-            raise InputError(
-                f"The factor {site.name!r} uses no data. Put what it says into the prior's distribution."
-            )
     space = Space(program)
     grid = choice if isinstance(choice, Grid) else Grid()
     no_grid, no_particles = grid_obstacle(space, grid), particle_obstacle(space)

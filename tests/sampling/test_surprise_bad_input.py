@@ -24,12 +24,6 @@ def assignments(x):
     numpyro.sample("x", dist.Normal(source, 1), obs=x)
 
 
-def penalised(x):
-    mean = numpyro.sample("mean", dist.Normal(0, 1))
-    numpyro.factor("penalty", -(mean**4))
-    numpyro.sample("x", dist.Normal(mean, 1), obs=x)
-
-
 @pytest.mark.parametrize(
     ("model", "data", "settings", "message"),
     [
@@ -75,7 +69,6 @@ def penalised(x):
         (grouped, {"x": X}, {}, "needs 'group'"),
         (own_effects, X, {"given": [1.0]}, "'effects' has shape"),
         (assignments, np.zeros(20), {}, "too many to enumerate"),
-        (penalised, X, {}, "factor 'penalty' uses no data"),
     ],
 )
 def test_the_message_names_the_cause(model, data, settings, message):

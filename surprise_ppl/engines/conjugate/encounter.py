@@ -51,17 +51,27 @@ def _take_blocks[Tree](tree: Tree, block: Array) -> Tree:
 
 
 class ConjugateEncounter:
-    """If the trial observes one element, only the block that it reads is in view. Otherwise all are."""
+    """If the trial observes one element, only the block that it reads is in view. Otherwise all are.
+
+    With `conditions`, the sites that are met are the prior's conditions, and not the trial's.
+    """
 
     def __init__(
-        self, pairing: Pairing, prior: Belief, reference: Reference, belief: Belief, trial: Trial
+        self,
+        pairing: Pairing,
+        prior: Belief,
+        reference: Reference,
+        belief: Belief,
+        trial: Trial,
+        conditions: bool = False,
     ) -> None:
         self._pairing, self._whole_prior, self._trial = pairing, prior, trial
         self._reference, self.before = reference, belief
-        self._sites = pairing.program.observed
+        self._sites = pairing.program.conditions if conditions else pairing.program.observed
+        counted = conditions or trial.observed
         self._likelihoods = [pairing.likelihood(site, trial) for site in self._sites]
-        self._weights = [by_element(trial.weight(site), site) * trial.observed for site in self._sites]
-        self._one_element = pairing.reads_one_block
+        self._weights = [by_element(trial.weight(site), site) * counted for site in self._sites]
+        self._one_element = pairing.reads_one_block and not conditions
         self._focused = self._one_element and pairing.blocks > 1
         self._belief = self._in_view(belief)
         self._known_divergences: dict[tuple[Blend, Blend], Array] = {}
@@ -224,7 +234,10 @@ class ConjugateEncounter:
         return jnp.asarray(jnp.inf)
 
     def findings(self, blend: Blend) -> list[Finding]:
-        found = [finding for likelihood in self._likelihoods for finding in likelihood.findings()]
+        conditions = [
+            self._pairing.likelihood(site, self._trial) for site in self._pairing.program.conditions
+        ]
+        found = [finding for part in self._likelihoods + conditions for finding in part.findings()]
         density = self._density(blend)
         found.append((_OVERFLOW, anywhere(~density.is_finite())))
         if self._belief.origin is not None:

@@ -9,7 +9,7 @@ from jax import Array
 from surprise_ppl.engines.conjugate.encounter import ConjugateEncounter, about, centred
 from surprise_ppl.engines.conjugate.pairing import Belief, Pairing
 from surprise_ppl.engines.conjugate.pairings import recognise
-from surprise_ppl.engines.interface import Demands, Learner, Reference, Statistic
+from surprise_ppl.engines.interface import POSTERIOR, Demands, Learner, Reference, Statistic
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.numerics.lanes import difference, linear_combination, total
@@ -63,7 +63,10 @@ class ConjugateEngine:
         return None
 
     def start(self, settings: Trial, demands: Demands, seed: Array) -> ConjugateBeliefs:
-        return ConjugateBeliefs(self.pairing, self.pairing.prior(settings), demands.reference)
+        prior = self.pairing.prior(settings)
+        if self.pairing.program.conditions:
+            prior = ConjugateEncounter(self.pairing, prior, "prior", prior, settings, True).adopt(POSTERIOR)
+        return ConjugateBeliefs(self.pairing, prior, demands.reference)
 
     def same(self, first: Belief, second: Belief) -> Array:
         density = about(first, second.origin)

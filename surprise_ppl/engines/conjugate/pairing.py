@@ -87,7 +87,13 @@ class Pairing:
         """Whether a trial observes a single element."""
         return sum(math.prod(site.batch_shape) for site in self.program.observed) == 1
 
+    @property
+    def evidence(self) -> tuple[Site, ...]:
+        """The sites that must be conjugate to the latents: the trial's, and the prior's conditions."""
+        return self.program.observed + self.program.conditions
+
     def prior(self, settings: Trial) -> Belief:
+        """As the latent sites declare it, before any conditions."""
         raise NotImplementedError
 
     def flat(self, like: Any) -> Any:

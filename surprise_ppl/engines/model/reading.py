@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from numpyro.primitives import Messenger
 
-from surprise_ppl.engines.model.program import Argument, Kind, Program, trace_program
+from surprise_ppl.engines.model.program import Argument, Kind, Program, Source, trace_program
 from surprise_ppl.errors import InputError
 
 type Model = Callable[..., Any]
@@ -24,6 +25,17 @@ class Offer(NamedTuple):
     shape: tuple[int, ...]
     boolean: bool = False
     value: Any = None  # set if it is one known value for all trials and lanes
+    source: Source = "changing"
+
+
+def source_of(values: Any, trial_axis: int | None) -> Source:
+    """A column is steady if it has several trials, and one value in each sequence apart from NaN."""
+    if trial_axis is None:
+        return "sequence"
+    if isinstance(values, jax.core.Tracer) or values.shape[trial_axis] < 2:
+        return "changing"
+    low, high = (extreme.reduce(np.asarray(values), trial_axis) for extreme in (np.fmin, np.fmax))
+    return "changing" if (low < high).any() or np.isnan(low).all() else "steady"
 
 
 def model_name(model: Model) -> str:
@@ -62,7 +74,8 @@ def read_model(
             Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
         ]
         held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
-        program, constants = trace_program(model, traced, {**static, **held}, densities)
+        sources = {name: offer.source for name, offer in offers.items()}
+        program, constants = trace_program(model, traced, {**static, **held}, densities, sources)
         _refuse_negated_integers(program)
         return program, constants
 

@@ -1,9 +1,10 @@
 """Running a NumPyro function under tracing, and recording its sample sites."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -31,7 +32,7 @@ class Site:
 
     name: str
     kind: type
-    observed: bool
+    observed: bool  # it has a value, from a trial's data or from a constant
     batch_shape: tuple[int, ...]
     event_shape: tuple[int, ...]
     plates: tuple[str | None, ...]  # one for each batch axis
@@ -43,6 +44,10 @@ class Site:
     joined: int  # how many of the last batch axes `to_event` made into one event
     density: Density | None
     outcomes: Outcomes | None  # of an observed site that is no factor
+    inputs: tuple[Slot, ...]  # every traced value in its distribution, nested distributions included
+    misfit: str | None = None  # why its value can't be a trial's observation, if it had to be broadcast
+    in_prior: bool = False  # it is observed, but reads no trial's data
+    fed_by: tuple[str, ...] = ()  # the arguments whose NaN leaves it out of a trial
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +55,7 @@ class Site:
 
     @property
     def is_factor(self) -> bool:
-        """Whether it is a `numpyro.factor`, which adds to the log likelihood and has no value."""
+        """Whether it is a `numpyro.factor`, which adds to the log density and has no value."""
         return self.kind is dist.Unit
 
     @property
@@ -75,6 +80,8 @@ def record_sites(
     def placeholder(message: dict[str, Any]) -> Array | None:
         if message["type"] != "sample" or message["value"] is not None:
             return None
+        if is_intervened_on(message):
+            return stand_in(message)
         name, whole = message["name"], message["fn"]
         shape = whole.shape(message["kwargs"].get("sample_shape") or ())
         if densities:
@@ -91,6 +98,23 @@ def record_sites(
             for name, message in trace.items()
             if message["type"] == "sample" and (message["is_observed"] or name in latents)
         ]
+
+
+def is_intervened_on(message: dict[str, Any]) -> bool:
+    """Whether this is the copy of a site that `handlers.do` leaves behind. Nothing reads its value."""
+    return "_intervener_id" in message
+
+
+def stand_in(message: dict[str, Any]) -> Array:
+    return jnp.zeros(message["fn"].shape(message["kwargs"].get("sample_shape") or ()))
+
+
+def _traced_inside(fn: dist.Distribution) -> Iterator[Array]:
+    for leaf in jax.tree.leaves(vars(fn), is_leaf=lambda part: isinstance(part, dist.Distribution)):
+        if isinstance(leaf, dist.Distribution):
+            yield from _traced_inside(leaf)
+        elif isinstance(leaf, jax.core.Tracer):
+            yield leaf
 
 
 def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Array:
@@ -110,13 +134,19 @@ def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Arr
 
 def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Site:
     name, value, whole = message["name"], jnp.asarray(message["value"]), message["fn"]
+    misfit = None
     if message["is_observed"] and value.shape != whole.shape():
-        raise InputError(
+        misfit = (
             f"Site {name!r} has shape {whole.shape()}, but one trial's observation has shape {value.shape}. "
             "Several sequences need a Dataset with named dimensions. Several observations in one trial "
             "need a plate of that size, and their dimension after `trial`."
         )
+        try:
+            value = jnp.broadcast_to(value, np.broadcast_shapes(value.shape, whole.shape()))
+        except ValueError:
+            raise InputError(misfit) from None
     fn, weight = unwrap(whole, message["scale"])
+    inputs = tuple(map(keep, _traced_inside(fn)))
     batch_shape = value.shape[: value.ndim - fn.event_dim]
     joined = whole.event_dim - fn.event_dim
     plates: list[str | None] = [None] * len(batch_shape)
@@ -151,6 +181,8 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
         joined=joined,
         density=density and with_density(density, fn, value, batch_shape, keep),
         outcomes=Outcomes.of(fn) if has_outcomes else None,
+        inputs=inputs,
+        misfit=misfit,
     )
 
 

@@ -96,7 +96,7 @@ class Trial:
 
     def weight(self, site: Site) -> Array:
         """The power of each batch element's density: its scale, or 0 if it is masked or absent."""
-        return self._weights[site.name] if site.observed else self.model.value(site.weight)
+        return self._weights[site.name] if site.name in self._weights else self.model.value(site.weight)
 
     def value(self, site: Site) -> Array:
         """The observation, with zero wherever it carries no weight."""
@@ -158,8 +158,8 @@ class Trial:
             (Fault("An argument of the prior can't be NaN", (name,)), self.lacks([name]))
             for name in self.program.prior_arguments
         ]
-        sites = [finding for site in self.program.latents for finding in self._site_findings(site)]
-        return gaps + sites
+        sites = self.program.latents + self.program.conditions
+        return gaps + [finding for site in sites for finding in self._site_findings(site)]
 
     def _index_findings(self) -> Iterator[Finding]:
         for name, argument in self.program.arguments.items():

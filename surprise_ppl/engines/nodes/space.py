@@ -126,7 +126,8 @@ class Space:
         return jnp.where(observed, self._log_density(trial, self.program.observed, position), 0)
 
     def log_prior(self, settings: Trial, position: Array) -> Array:
-        return self._log_density(settings, self.sites, position)[0]
+        """With the model's conditions, which leave it unnormalised."""
+        return self._log_density(settings, [*self.sites, *self.program.conditions], position)[0]
 
     def log_jacobian(self, settings: Trial, position: Array) -> Array:
         """Of the map from coordinates to the sites as the model declares them."""

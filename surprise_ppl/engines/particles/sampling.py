@@ -79,7 +79,7 @@ class ParticleBeliefs(NodeBeliefs):
 
     @property
     def _prior_is_normalised(self) -> bool:
-        return not any(site.scaled for site in self.space.sites)
+        return not (self.space.program.conditions or any(site.scaled for site in self.space.sites))
 
     @property
     def prior(self) -> NodeBelief:

@@ -78,6 +78,11 @@ def _require_one_prior(question: Question) -> None:
     if (given := question.given) is None:
         return
     space = question.space
+    if differing := sorted({site.name for site in given.program.conditions} ^ {*space.conditions}):
+        raise InputError(
+            f"Site {differing[0]!r} belongs to the prior with only one of `data` and `given`. Give the "
+            "arguments that it reads in the same way in both."
+        )
 
     def log_priors(point: Array) -> dict[str, Array]:
         state = space.state(
@@ -86,7 +91,7 @@ def _require_one_prior(question: Question) -> None:
         earlier = run(given.model, lambda message: state.values[message["name"]])
         return {
             name: jnp.stack([log_density(state.sites[name]), log_density(earlier[name])])
-            for name in space.latents
+            for name in (*space.latents, *space.conditions)
         }
 
     point = np.random.default_rng(0).standard_normal(space.size)

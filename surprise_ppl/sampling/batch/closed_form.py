@@ -7,9 +7,10 @@ import numpyro
 from numpyro import handlers
 
 from surprise_ppl.drivers.trajectory import trajectory
+from surprise_ppl.errors import InputError
 from surprise_ppl.sampling.batch.question import OUTPUTS, Question, improper
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
-from surprise_ppl.sampling.montecarlo.sites import observed_sites, run
+from surprise_ppl.sampling.montecarlo.sites import Message, run, sites_at
 
 
 class ClosedForm:
@@ -19,15 +20,23 @@ class ClosedForm:
 
     def __init__(self, question: Question) -> None:
         batches = {"data": question.data, "given": question.given}
+        for site in question.data.program.observed:
+            if site.is_factor:
+                raise InputError(
+                    f'The model is not conjugate: site {site.name!r} is a factor. Use engine="auto".'
+                )
+
+        def is_hidden(message: Message) -> bool:
+            return bool(message.get("is_observed")) and message["name"] not in question.space.conditions
 
         def observer(data: Any, given: Any = None) -> None:
             """Each argument is 0 on the trial that observes its batch, and NaN on the other."""
-            with handlers.block(hide_fn=lambda message: message.get("is_observed")):
+            with handlers.block(hide_fn=is_hidden):
                 sites = run(question.data.model, lambda _: None)
             latents = {name: site["value"] for name, site in sites.items()}
             for (source, batch), marker in zip(batches.items(), (data, given), strict=True):
                 with handlers.block():
-                    observed = observed_sites(batch.model, latents) if batch else {}
+                    observed = sites_at(batch.model, latents, batch.program.observed) if batch else {}
                 for name, site in observed.items():
                     scaled = numpyro.sample
                     if site["scale"] is not None:

@@ -14,7 +14,7 @@ from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.doubts import FEWEST_EFFECTIVE, doubts_about
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
 from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort, sample
-from surprise_ppl.sampling.montecarlo.sites import log_density, log_likelihood
+from surprise_ppl.sampling.montecarlo.sites import log_density
 from surprise_ppl.sampling.montecarlo.space import Space, State
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
@@ -30,20 +30,21 @@ class Factors(NamedTuple):
 
 
 def traced_terms(question: Question, space: Space) -> Traced:
-    """Each latent site's log prior, each one's log Jacobian, and the two batches' log likelihoods."""
+    """Each latent site's log prior, each one's log Jacobian, the conditions, and the two log likelihoods."""
 
     def terms(state: State) -> Array:
         priors = [log_density(state.sites[name]) for name in space.latents]
-        given = log_likelihood(question.given.model, state.values) if question.given else 0.0
-        data = sum(log_density(site) for site in state.sites.values() if site["is_observed"])
-        return jnp.stack([*priors, *state.log_jacobians.values(), given, data])
+        given = question.given.log_likelihood(state.values) if question.given else 0.0
+        data = sum(log_density(state.sites[site.name]) for site in question.data.program.observed)
+        conditions = sum((log_density(state.sites[name]) for name in space.conditions), 0.0)
+        return jnp.stack([*priors, *state.log_jacobians.values(), conditions, given, data])
 
     return space.traced(terms)
 
 
 def product(terms: Traced, factors: Factors, sites: np.ndarray) -> Density:
     """`sites` flags the latent sites whose own terms count."""
-    return Density(terms, np.array([*sites * factors.prior, *sites, factors.given, factors.data], float))
+    return Density(terms, np.array([*sites * factors.prior, *sites, *factors], float))
 
 
 class Sampled:

@@ -1,6 +1,5 @@
 """The measures when the belief is known only by its draws."""
 
-import functools
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +14,6 @@ from surprise_ppl.sampling.montecarlo.doubts import FEWEST_EFFECTIVE, doubts_abo
 from surprise_ppl.sampling.montecarlo.estimates import Estimate, effective_size
 from surprise_ppl.sampling.montecarlo.neighbours import FEWEST_POINTS, log_densities, reweighting_divergence
 from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort
-from surprise_ppl.sampling.montecarlo.sites import log_likelihood
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
 _MOST_FOR_ENTROPY, _MOST_FOR_MARGINAL = 4, 2  # coordinates
@@ -86,9 +84,7 @@ class FromPriorDraws:
         if lacking := self._question.space.latents.keys() - draws.values.keys():
             raise InputError(f"With `prior` draws, `posterior` needs draws of {lacking.pop()!r} too.")
         example = {name: rows[0] for name, rows in draws.values.items()}
-        logs = Traced.of(functools.partial(log_likelihood, self._question.data.model), example).each(
-            draws.values
-        )
+        logs = Traced.of(self._question.data.log_likelihood, example).each(draws.values)
         if (invalid := np.isnan(logs) | np.isposinf(logs)).any():
             raise InputError(
                 f"The likelihood is not a number at draw {invalid.argmax()} of `{draws.role}`. "
@@ -161,7 +157,7 @@ class FromPriorDraws:
 
 def _match_declared_prior(question: Question, effort: Effort, prior: Supplied) -> bool:
     """Kolmogorov–Smirnov tests of each coordinate, and of the log prior, which sees their dependence."""
-    if question.space.named("discrete") or not question.space.normalised:
+    if question.space.named("discrete") or not question.space.can_draw:
         return False
     declared = FromDensity(question, effort)
     points = declared.space.points(prior.values)

@@ -77,7 +77,7 @@ class Question:
 
     @cached_property
     def space(self) -> Space:
-        return Space.of(self.data.model)
+        return Space.of(self.data.model, self.data.program)
 
     @property
     def is_marginal(self) -> bool:

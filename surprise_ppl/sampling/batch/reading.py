@@ -1,22 +1,34 @@
 """A batch of data as the model's arguments, and the model bound to them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from numpyro import handlers
+from numpyro.distributions import biject_to
 from numpyro.primitives import Messenger
 
 from surprise_ppl.drivers.datasets import as_mapping, is_table
 from surprise_ppl.drivers.plan import Request
-from surprise_ppl.engines.model.program import Argument, Kind, Program, trace_program
+from surprise_ppl.engines.model.program import Argument, Kind, Program, Source, trace_program
 from surprise_ppl.engines.model.reading import model_name
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.sampling.batch.validation import validate
-from surprise_ppl.sampling.montecarlo.sites import BoundModel, Message, elements, where_counted
+from surprise_ppl.sampling.montecarlo.sites import (
+    BoundModel,
+    Message,
+    Values,
+    elements,
+    log_density,
+    run,
+    sites_at,
+    where_counted,
+)
 
 _KINDS: dict[str, Kind] = {"f": "real", "i": "integer", "u": "integer", "b": "boolean"}
 
@@ -39,7 +51,7 @@ class Batch:
             raise InputError(f"The model {name} needs {listed(lacking)}, from `{source}` or from `params`.")
         gaps = [name for name, value in data.items() if _is_array(value) and np.isnan(value).any()]
         model: Any = _Observing(request.model, has_gaps=bool(gaps))
-        program, constants = _traced(model, source, arguments)
+        program, constants = _traced(model, source, arguments, data)
         if not program.observed:
             raise InputError(
                 f"The model {name} has no observed site: none takes `{source}`, as in "
@@ -49,18 +61,15 @@ class Batch:
             raise InputError(
                 f"The model {name} has no latent site, so there is nothing to hold a belief about."
             )
-        if data.keys() <= program.arguments.keys():
-            for site in program.observed:
-                if site.is_factor and not program.observed_through(site):
-                    raise InputError(
-                        f"The factor {site.name!r} uses no data, but would count as likelihood. "
-                        "Put what it says into the prior's distribution."
-                    )
         validate(functools.partial(model, **arguments), program, constants, arguments, source)
         # What NaNs are left belong to elements that were not observed, and would spoil gradients.
         for name in set(gaps) & set(program.arguments) - set(program.observation_arguments):
             arguments[name] = np.nan_to_num(arguments[name], nan=1.0)
         return cls(functools.partial(model, **arguments), program)
+
+    def log_likelihood(self, values: Values) -> jax.Array:
+        sites = sites_at(self.model, values, self.program.observed)
+        return sum(map(log_density, sites.values()), jnp.zeros(()))
 
 
 def as_arguments(request: Request, source: str, data: Any) -> dict[str, Any]:
@@ -103,12 +112,18 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | jax.Array)
 
 
-def _traced(model: Messenger, source: str, arguments: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+def _traced(
+    model: Messenger, source: str, arguments: Mapping[str, Any], data: Mapping[str, Any]
+) -> tuple[Program, list[Any]]:
     """Arrays are the program's inputs if the model allows it, so that a fault can be traced back to them."""
     inputs = [Argument(name, v.shape, _KINDS[v.dtype.kind]) for name, v in arguments.items() if _is_array(v)]
+    sources: dict[str, Source] = dict.fromkeys(arguments, "parameter")
+    sources |= {name: "changing" if _is_array(v) and v.ndim else "steady" for name, v in data.items()}
     for attempt in (inputs, []):
         try:
-            return trace_program(model, attempt, arguments, densities=False)
+            untraced = data.keys() - {argument.name for argument in attempt}
+            of_data = _sites_reached_by(untraced, model, arguments) if untraced else ()
+            return trace_program(model, attempt, arguments, False, sources, of_data)
         except InputError:
             raise
         except Exception as error:  # the model is the user's code, and may raise anything
@@ -116,6 +131,48 @@ def _traced(model: Messenger, source: str, arguments: Mapping[str, Any]) -> tupl
     shapes = ", ".join(f"{name} of shape {shape}" for name, shape, _ in inputs)
     complaint = f"{type(cause).__name__}: {str(cause).partition('\n')[0].rstrip('.')}"
     raise InputError(f"The model {model_name(model)} fails on `{source}` ({shapes}): {complaint}.") from cause
+
+
+def _sites_reached_by(names: Iterable[str], model: Messenger, arguments: Mapping[str, Any]) -> set[str]:
+    """The observed sites that read these arguments, which can't be traced. Each is altered to find out."""
+
+    def readings(changes: Mapping[str, Any], whole: bool) -> dict[str, list[Any]]:
+        with handlers.block(), numpyro.validation_enabled(False), np.errstate(all="ignore"):
+            sites = run(functools.partial(model, **{**arguments, **changes}), _arbitrary_value)
+        return {
+            name: jax.tree.leaves([site["value"], site["scale"]])
+            + (jax.tree.leaves(site["fn"]) if whole or not jnp.size(site["value"]) else [])
+            for name, site in sites.items()
+            if site["is_observed"]
+        }
+
+    reached = set()
+    for name in names:
+        if not (_is_array(value := arguments[name]) or isinstance(value, int)):
+            return set(readings({}, False))  # an object may hold any data
+        whole, values = np.ndim(value) > 0, np.asarray(value)
+        before = readings({}, whole)
+        for altered in (values + 1, values * -1, values == 0):
+            altered = altered.astype(values.dtype)
+            try:
+                after = readings({name: altered if _is_array(value) else altered.item()}, whole)
+            except Exception:  # the altered value may be a shape or an index that does not fit
+                continue
+            reached |= {site for site in before if not _are_equal(before[site], after.get(site, []))}
+    return reached
+
+
+def _arbitrary_value(message: Message) -> Any:
+    support, shape = message["fn"].support, message["fn"].shape(message["kwargs"].get("sample_shape") or ())
+    if support.is_discrete:
+        return support.feasible_like(jnp.zeros(shape, int))
+    transform = biject_to(support)
+    return transform(jnp.asarray(np.random.default_rng(0).normal(size=transform.inverse_shape(shape))))
+
+
+def _are_equal(first: list[Any], second: list[Any]) -> bool:
+    same = functools.partial(np.array_equal, equal_nan=True)
+    return len(first) == len(second) and all(map(same, first, second, strict=True))
 
 
 class _Observing(Messenger):

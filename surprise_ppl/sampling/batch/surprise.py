@@ -42,7 +42,7 @@ def surprise(
     """The surprise of one batch of data, with standard errors.
 
     Args:
-        model: Any NumPyro function. Every observed site counts as likelihood.
+        model: Any NumPyro function. Observed sites that read no data belong to the prior.
         data: The model's arguments by name, passed whole; a table's columns; or one array for its first
             argument. NaN in an observation leaves that element out.
         given: Earlier data, of any batch size. The belief is the model's prior, updated on them.

@@ -35,8 +35,8 @@ def validate(
         return at(slots, {}), [lookup.out_of_range(graph, known) for lookup in lookups]
 
     def for_some_latents(slot: Slot) -> np.ndarray:
-        space = Space.of(model)
-        if not space.normalised:
+        space = Space.of(model, program)
+        if not space.can_draw:
             return np.ones(graph.shape(slot), bool)
         draws = space.prior_values(_PRIOR_DRAWS, np.random.default_rng(0))
         example = {name: rows[0] for name, rows in draws.items()}

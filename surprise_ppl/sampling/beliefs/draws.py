@@ -15,9 +15,10 @@ from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Blend, Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.rules import Bayes, Rule
-from surprise_ppl.sampling.beliefs.history import History, Trials
-from surprise_ppl.sampling.beliefs.tempering import Powers, retention, tempered, unrolled
+from surprise_ppl.sampling.beliefs.history import History
+from surprise_ppl.sampling.beliefs.tempering import retention, tempered, unrolled
 from surprise_ppl.sampling.beliefs.tree import as_tree
+from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.doubts import doubts_about, voiced
 from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort, sample
 from surprise_ppl.sampling.montecarlo.space import Space
@@ -65,10 +66,19 @@ def belief_draws(
 
         trials = history.trials(position + 1)
         powers = unrolled(history, trials, Blend._make(result[name].values for name in _POWERS))
-        space, drawn, posterior = _sample(history, trials, powers, result.isel({TRIAL: -1}), effort)
-        prior = space.prior_values(chains * draws, effort.rng("prior")) if space.normalised else None
+        rng, density_on = effort.rng("belief"), functools.partial(tempered, history, trials, powers)
+        space = Space.of(functools.partial(history.call, {}), history.plan.program).facing(density_on, rng)
+        density, starts = density_on(space), _scattered(space, result.isel({TRIAL: -1}), rng)
+        drawn, posterior = _sample(space, density, starts, effort, rng)
+        doubts, prior, rng = doubts_about("belief", drawn, space.owners), None, effort.rng("prior")
+        if space.normalised:
+            prior = space.prior_values(chains * draws, rng)
+        elif space.can_draw:
+            conditioned = density._replace(powers=density.powers[::-1])
+            of_prior, prior = _sample(space, conditioned, _scattered(space, None, rng), effort, rng)
+            doubts += doubts_about("prior", of_prior, space.owners)
     tree = as_tree(history, space, result, effort, posterior, prior, drawn.stats, powers)
-    tree.attrs["warnings"] = voiced(doubts_about("belief", drawn, space.owners))
+    tree.attrs["warnings"] = voiced(doubts)
     return tree
 
 
@@ -78,26 +88,24 @@ def _until(result: xr.Dataset, position: int) -> xr.Dataset:
 
 
 def _sample(
-    history: History, trials: Trials, powers: Powers, summaries: xr.Dataset, effort: Effort
-) -> tuple[Space, Draws, dict[str, np.ndarray]]:
-    rng = effort.rng("belief")
-    density_on = functools.partial(tempered, history, trials, powers)
-    space = Space.of(functools.partial(history.call, {})).facing(density_on, rng)
-    density = density_on(space)
+    space: Space, density: Density, starts: np.ndarray, effort: Effort, rng: np.random.Generator
+) -> tuple[Draws, dict[str, np.ndarray]]:
     if space.size:
-        drawn = sample(density, _scattered(space, summaries, rng), effort, rng)
+        drawn = sample(density, starts, effort, rng)
     else:
         points = np.zeros((effort.chains, effort.draws, 0))
         drawn = Draws(points, {"diverging": np.zeros(points.shape[:2], bool)})
     if not space.configurations:
-        return space, drawn, space.values(drawn.rows)
+        return drawn, space.values(drawn.rows)
     logs = density.log_joint(drawn.rows)
-    return space, drawn, space.values(drawn.rows, (logs + rng.gumbel(size=logs.shape)).argmax(axis=1))
+    return drawn, space.values(drawn.rows, (logs + rng.gumbel(size=logs.shape)).argmax(axis=1))
 
 
-def _scattered(space: Space, summaries: xr.Dataset, rng: np.random.Generator) -> np.ndarray:
+def _scattered(space: Space, summaries: xr.Dataset | None, rng: np.random.Generator) -> np.ndarray:
     """Points around the engine's belief, and a few of the prior's in case the engine has missed a peak."""
     points = space.scattered(rng)
+    if summaries is None or not space.size:
+        return points
 
     def around(reach: float) -> np.ndarray:
         values = {}

@@ -60,6 +60,18 @@ class History:
         pairing = _blocked(self.plan)
         return pairing.blocks if pairing else 1
 
+    @property
+    def blocks_conditioned(self) -> dict[str, np.ndarray]:
+        """For each of the prior's conditions, the block that each of its elements reads."""
+        program, pairing = self.plan.program, _blocked(self.plan)
+        if not (pairing and program.conditions):
+            return {site.name: np.zeros(site.batch_shape, int) for site in program.conditions}
+        settings = Trial(program, self.setup.constants, jax.tree.map(jnp.asarray, self.setup.arguments))
+        return {
+            site.name: np.reshape(pairing.likelihood(site, settings).block, site.batch_shape)
+            for site in program.conditions
+        }
+
     def position(self, trial: Any) -> int:
         """Negative numbers count from the last trial that is not padding."""
         padding = self.sequences.padding

@@ -14,7 +14,7 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.rules import Rule
 from surprise_ppl.sampling.beliefs.history import History, Trials, padded
 from surprise_ppl.sampling.montecarlo.density import Density
-from surprise_ppl.sampling.montecarlo.sites import log_density, observed_sites
+from surprise_ppl.sampling.montecarlo.sites import log_density, sites_at
 from surprise_ppl.sampling.montecarlo.space import Space, State
 
 _NEGLIGIBLE_POWER = 1e-16
@@ -70,23 +70,26 @@ def unrolled(history: History, trials: Trials, blend: Blend) -> Powers:
 
 
 def tempered(history: History, trials: Trials, powers: Powers, space: Space) -> Density:
-    distinct = _distinct(trials, powers)
-    shapes = {site.name: site.batch_shape for site in history.plan.program.latents}
+    """The belief. With the powers (0, 1), the same terms give the prior."""
+    distinct, program = _distinct(trials, powers), history.plan.program
+    of_prior = {name: powers.prior[blocks] for name, blocks in history.blocks_conditioned.items()}
+    for site in program.latents:
+        shape = site.batch_shape
+        of_prior[site.name] = (
+            powers.prior.reshape(shape) if len(powers.prior) > 1 else np.full(shape or 1, powers.prior)
+        )
 
     def terms(state: State) -> Array:
         def of_trial(arguments: Mapping[str, Any], power: Mapping[str, Any]) -> Array:
-            sites = observed_sites(functools.partial(history.call, arguments), state.values)
+            sites = sites_at(functools.partial(history.call, arguments), state.values, program.observed)
             return sum((log_density(site, power[name]) for name, site in sites.items()), jnp.zeros(()))
 
         total = jax.vmap(of_trial)(*distinct).sum() if distinct else jnp.zeros(())
-        for name, shape in shapes.items():
-            power = (
-                powers.prior.reshape(shape) if len(powers.prior) > 1 else np.full(shape or 1, powers.prior)
-            )
-            total += log_density(state.sites[name], power) + state.log_jacobians[name]
-        return total[None]
+        total += sum(log_density(state.sites[name], power) for name, power in of_prior.items())
+        prior = sum(log_density(state.sites[name]) for name in of_prior) if program.conditions else 0.0
+        return jnp.stack([total, prior]) + sum(state.log_jacobians.values())
 
-    return Density(space.traced(terms), np.ones(1))
+    return Density(space.traced(terms), np.array([1.0, 0.0]))
 
 
 def _distinct(trials: Trials, powers: Powers) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]] | None:

@@ -1,6 +1,6 @@
 """Running a model with its latent sites set, and each site's log density."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import Distribution, Exponential
 
-from surprise_ppl.engines.model.sites import unwrap
+from surprise_ppl.engines.model.sites import Site, is_intervened_on, stand_in, unwrap
 from surprise_ppl.numerics.circle import is_circular
 
 type Message = dict[str, Any]
@@ -23,6 +23,8 @@ def run(model: BoundModel, choose: Callable[[Message], Any]) -> dict[str, Messag
     def value_of(message: Message) -> Any:
         if message["type"] != "sample" or message["value"] is not None:
             return None
+        if is_intervened_on(message):
+            return stand_in(message)
         latents.add(message["name"])
         return choose(message)
 
@@ -34,9 +36,9 @@ def run(model: BoundModel, choose: Callable[[Message], Any]) -> dict[str, Messag
     }
 
 
-def observed_sites(model: BoundModel, values: Values) -> dict[str, Message]:
+def sites_at(model: BoundModel, values: Values, wanted: Iterable[Site]) -> dict[str, Message]:
     sites = run(model, lambda message: values[message["name"]])
-    return {name: site for name, site in sites.items() if site["is_observed"]}
+    return {site.name: sites[site.name] for site in wanted}
 
 
 def elements(site: Message) -> tuple[Distribution, Any]:
@@ -63,7 +65,3 @@ def log_density(site: Message, power: Any = 1.0) -> Array:
     if site["is_observed"] and not (is_circular(fn.support) or type(fn) is Exponential):
         terms = jnp.where(fn.support(value), terms, -jnp.inf)  # a bound may depend on the latents
     return jnp.sum(jnp.where(weight != 0, weight * terms, 0))
-
-
-def log_likelihood(model: BoundModel, values: Values) -> Array:
-    return sum(map(log_density, observed_sites(model, values).values()), jnp.zeros(()))

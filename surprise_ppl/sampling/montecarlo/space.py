@@ -17,6 +17,7 @@ from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
 from surprise_ppl.engines.model.densities import elementwise
+from surprise_ppl.engines.model.program import Program
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.numerics.circle import is_circular, wrapped
 from surprise_ppl.sampling.montecarlo.density import Density
@@ -49,10 +50,11 @@ class State(NamedTuple):
 class Space:
     model: BoundModel
     latents: Mapping[str, Latent]
+    conditions: tuple[str, ...]  # the observed sites that belong to the prior
     turns: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each circle's coordinate
 
     @classmethod
-    def of(cls, model: BoundModel) -> Space:
+    def of(cls, model: BoundModel, program: Program) -> Space:
         latents = {}
 
         def describe(message: Message) -> Any:
@@ -64,7 +66,7 @@ class Space:
 
         with handlers.block(), numpyro.validation_enabled(False):
             run(model, describe)
-        return cls(model, latents)
+        return cls(model, latents, tuple(site.name for site in program.conditions))
 
     def named(self, *kinds: str) -> list[str]:
         return [name for name, latent in self.latents.items() if latent.kind in kinds]
@@ -79,9 +81,14 @@ class Space:
         return len(self.owners)
 
     @property
-    def normalised(self) -> bool:
-        """Whether the prior is a probability distribution from which the model can draw."""
+    def can_draw(self) -> bool:
+        """Whether the latent sites have probability distributions from which the model can draw."""
         return all(latent.normalised for latent in self.latents.values())
+
+    @property
+    def normalised(self) -> bool:
+        """Whether those draws are the prior's, with no condition to reweight them."""
+        return self.can_draw and not self.conditions
 
     @cached_property
     def configurations(self) -> dict[str, np.ndarray]:
@@ -162,7 +169,7 @@ class Space:
 
     def scattered(self, rng: np.random.Generator, count: int = 256) -> np.ndarray:
         """Points from which to look for a density: the prior's draws, if it has any."""
-        if self.normalised:
+        if self.can_draw:
             return self.points(self.prior_values(count, rng))
         return rng.uniform(-2, 2, (count, self.size))
 

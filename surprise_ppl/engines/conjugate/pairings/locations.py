@@ -168,8 +168,8 @@ class Locations(Pairing):
         forms, (first, *others) = self.program.forms, self.means
         separate = (
             not others
-            and all(site.kind is dist.Normal for site in (first, *self.program.observed))
-            and all(site["loc"] in forms and forms[site["loc"]].selective for site in self.program.observed)
+            and all(site.kind is dist.Normal for site in (first, *self.evidence))
+            and all(site["loc"] in forms and forms[site["loc"]].selective for site in self.evidence)
             and (self.noise is None or self.noise.site.shape == first.shape)
         )
         return math.prod(first.shape) if separate else 1

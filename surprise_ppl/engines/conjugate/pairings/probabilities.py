@@ -148,7 +148,7 @@ class Probabilities(Pairing):
         self.require_constant(latent)
         if latent.kind is dist.Uniform and [graph.number(latent[end]) for end in ("low", "high")] != [0, 1]:
             raise NotConjugateError(f"site {latent.name!r} is not Uniform(0, 1)")
-        for site in self.program.observed:
+        for site in self.evidence:
             if site.kind not in _LIKELIHOODS or self._outcomes(site) != self._size:
                 raise mismatch(site, latent)
             self.require_constant(site, varying=["probs"])

@@ -175,7 +175,7 @@ _LIKELIHOODS: dict[type, type[_Scaled]] = {
 class Rates(Pairing):
     def __post_init__(self) -> None:
         self.require_constant(self._rate.site)
-        for site in self.program.observed:
+        for site in self.evidence:
             if site.kind not in _LIKELIHOODS:
                 raise mismatch(site, self._rate.site)
             likelihood = _LIKELIHOODS[site.kind]
