@@ -9,6 +9,11 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.vision.extra import require
 
 _FILE = "model.safetensors"
+# A model's main branch can change, so these models are fetched at the commits that were tested.
+_COMMITS = {
+    "facebook/dinov2-with-registers-small": "0d9846e56b43a21fa46d7f3f5070f0506a5795a9",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
 _SIGNS_OF_DINOV2 = (
     "embeddings.patch_embeddings.projection.weight",
     "encoder.layer.0.layer_scale1.lambda1",
@@ -46,11 +51,12 @@ def _located(source: str | PathLike[str]) -> Path:
 def _downloaded(name: str) -> Path:
     hub = require("huggingface_hub")
     try:
-        return Path(hub.hf_hub_download(name, _FILE))
-    except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
+        return Path(hub.hf_hub_download(name, _FILE, revision=_COMMITS.get(name)))
+    except Exception as error:  # The hub's client, its two transports and the disk share no base class.
+        reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
         raise InputError(
             f"The weights {name!r} are not on this computer, and the Hugging Face hub did not supply them "
-            f"({type(error).__name__}). Check the name and the connection. Offline, copy that model's "
+            f"({reason}). Check the name, the connection and the space on disk. Offline, copy that model's "
             f"{_FILE} into a folder and use Scene(weights=FOLDER) or job.options.weights=FOLDER, or use "
             "the model 'scene_filters', which needs no weights."
         ) from error

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.errors import XetDownloadError
 from PIL import Image
 from safetensors.numpy import save_file
 from scipy.special import softmax
@@ -72,6 +73,19 @@ def test_being_offline_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(InputError, match=r"not on this computer.*weights=FOLDER.*scene_filters"):
+        sp.vision.surprise_maps(noise(1), "scene")
+
+
+@pytest.mark.parametrize(
+    "failure", [XetDownloadError("timed out"), RuntimeError("timed out"), OSError("timed out")]
+)
+def test_a_fixed_commit_is_fetched_and_any_failure_explained(monkeypatch, failure):
+    def download(name, file, revision):
+        assert revision == "0d9846e56b43a21fa46d7f3f5070f0506a5795a9"
+        raise failure
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(InputError, match=r"did not supply them \(\w+: timed out\).*weights=FOLDER"):
         sp.vision.surprise_maps(noise(1), "scene")
 
 
