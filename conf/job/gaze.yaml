@@ -14,6 +14,7 @@ store: null        # a folder in which to keep the maps of videos
 columns: null      # {time, x, y, duration, observer, clip, viewing or event: column}
 kind: null         # fixations or samples
 time_unit: null    # s, ms or us
+clip_onset: null   # when the clip began on the gaze's clock: a number, {clip: number} or a column
 video_box: null    # [left, top, width, height] of the video, in the gaze's units
 pixels_per_degree: null
 where: null        # from here on, as for dataset=table

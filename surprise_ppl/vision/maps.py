@@ -134,6 +134,7 @@ class _Run:
             "width": layout.width,
             "height": layout.height,
             "frames": len(values),
+            "start": self._times[0],
             "duration": round(float(self._end), 9),
             "frame_rate": round(self._mean_rate(), 6),
             "blur": float(self._blur),

@@ -26,6 +26,7 @@ _SAMPLED_FRAMES = 400
 _SETTLING = 0.5  # seconds in which everything is new
 _RISE_TIME = 0.2
 _CLOCK = Fraction(1, 90_000)
+_BT601 = 6
 
 
 def write_overlay(video: Any, maps: xr.DataArray, path: str | PathLike[str]) -> None:
@@ -42,6 +43,7 @@ def write_overlay(video: Any, maps: xr.DataArray, path: str | PathLike[str]) -> 
         stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"})
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = *size, "yuv420p", _CLOCK
+        encoder.colorspace = _BT601  # FFmpeg converts with this matrix, and players would guess by size.
 
         def write(frame: Any) -> None:
             for packet in stream.encode(frame):
@@ -105,7 +107,7 @@ def _fitted(source: Video, longest: int) -> Size:
 
 def _settled(maps: xr.DataArray) -> np.ndarray:
     """The positions of the frames after the first moment, unless there are few."""
-    later = np.flatnonzero(maps["time"].values >= _SETTLING)
+    later = np.flatnonzero(maps["time"].values >= maps["time"].values[0] + _SETTLING)
     return later if len(later) >= _SHEET_FRAMES else np.arange(maps.sizes["frame"])
 
 

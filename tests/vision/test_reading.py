@@ -2,11 +2,13 @@
 
 import sys
 import threading
+import warnings
 import wave
 from fractions import Fraction
 
 import av
 import numpy as np
+import pandas as pd
 import pytest
 
 import surprise_ppl as sp
@@ -79,19 +81,55 @@ def test_colour_range(tmp_path, name, codec, full_range):
     np.testing.assert_allclose(maps.mean(("y", "x")).T, frames[:, 0, 0], atol=3)
 
 
-def test_colour_matrix(tmp_path):
-    # Y, Cb and Cr of pure red under ITU-R BT.709.
-    planes = np.repeat(np.uint8([63, 102, 240]), [64 * 48, 32 * 24, 32 * 24]).reshape(72, 64)
-    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+def plain_colour(path, size, values, pixels, matrix, full_range):
+    with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", 30)
-        encoder = stream.codec_context
-        encoder.width, encoder.height, encoder.pix_fmt, encoder.colorspace = 64, 48, "yuv420p", 1
-        container.mux(
-            stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")) + stream.encode(None)
-        )
+        encoder, frame = stream.codec_context, av.VideoFrame(*size, pixels)
+        encoder.width, encoder.height, encoder.pix_fmt = *size, pixels
+        encoder.colorspace = frame.colorspace = matrix
+        encoder.color_range = frame.color_range = 0 if full_range is None else 1 + full_range
+        for plane, value in zip(frame.planes, values, strict=False):
+            sample = np.array(4 * value, "<u2") if "10" in pixels else np.uint8(value)
+            plane.update(sample.tobytes() * (plane.buffer_size // sample.itemsize))
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return seen(path, channels=True).mean(("y", "x"))[:, 0]
+
+
+BT601, BT709, BT2020 = (0.299, 0.114), (0.2126, 0.0722), (0.2627, 0.0593)
+
+
+@pytest.mark.parametrize(
+    ("size", "tag", "weights"),
+    [
+        ((64, 48), 1, BT709),
+        ((64, 48), 9, BT2020),
+        ((1280, 720), 6, BT601),
+        ((720, 576), 2, BT601),
+        ((1280, 720), 2, BT709),
+        ((1280, 536), 2, BT709),
+        ((720, 1280), 2, BT709),
+    ],
+)
+def test_colour_matrix_and_range(tmp_path, size, tag, weights):
+    red, blue = weights
+    for pixels, full_range in [("yuv420p", None), ("yuv420p", True), ("yuv422p10le", False)]:
+        y, cb, cr = (100, -28, 72) if full_range else 255 * np.array([84 / 219, -28 / 224, 72 / 224])
+        r, b = y + 2 * (1 - red) * cr, y + 2 * (1 - blue) * cb
+        exact = r, (y - red * r - blue * b) / (1 - red - blue), b
+        got = plain_colour(tmp_path / "a.mkv", size, (100, 100, 200), pixels, tag, full_range)
+        np.testing.assert_allclose(got, exact, atol=3)
+
+
+@pytest.mark.parametrize(("full_range", "exact"), [(None, 235), (True, 235), (False, 255)])
+def test_the_range_of_grey_video(tmp_path, full_range, exact):
     np.testing.assert_allclose(
-        seen(tmp_path / "a.mkv", channels=True).mean(("y", "x"))[:, 0], [255, 0, 0], atol=3
+        plain_colour(tmp_path / "a.mkv", (64, 48), [235], "gray", 2, full_range), exact
     )
+
+
+def test_a_matrix_that_cannot_be_converted(tmp_path):
+    with pytest.raises(sp.InputError, match="uses colour matrix 8"):
+        plain_colour(tmp_path / "a.mkv", (64, 48), (100, 100, 200), "yuv420p", 8, False)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.avi", "a.mkv"])
@@ -102,6 +140,124 @@ def test_a_truncated_file_is_refused_unless_asked_for(tmp_path, name):
         seen(path)
     with pytest.warns(UserWarning, match=r"is truncated.* \d+ frames were mapped"):
         assert 15 < len(seen(path, strict=False)) < 45
+
+
+def encoded(path, codec, pictures, *, pixels="yuv420p", options=None, delay=0, sound=None, sound_delay=0):
+    """A film at 25 frames a second, whose pictures and sound each begin after a delay in frames."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, 25)
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = *pictures.shape[1:3], pixels, 1
+        if sound:
+            track = container.add_stream(sound, 48000, layout="mono")
+            silence = np.zeros((1, 1920 * (len(pictures) + delay)), np.int16)
+            frame = av.AudioFrame.from_ndarray(silence, format="s16", layout="mono")
+            frame.sample_rate, frame.pts, frame.time_base = 48000, 1920 * sound_delay, Fraction(1, 48000)
+            container.mux(track.encode(frame) + track.encode(None))
+        for index, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
+            frame.pts, frame.time_base = index + delay, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "sound"),
+    [
+        ("a.mp4", "libx264", "aac"),
+        ("a.mov", "libx264", "pcm_s16le"),
+        ("a.mkv", "libx264", "aac"),
+        ("a.webm", "libvpx", "libopus"),
+        ("a.ts", "libx264", "aac"),
+        ("a.flv", "libx264", "aac"),
+        ("a.mpg", "mpeg2video", "mp2"),
+        ("a.ogv", "libvpx", "libopus"),
+    ],
+)
+def test_time_counts_from_the_start_of_playback(tmp_path, name, codec, sound):
+    # These containers cannot mark the silence that an encoder puts first, so a player plays it.
+    priming = {"a.ts": 1024, "a.flv": 1024, "a.mpg": 481}.get(name, 0) / 48000
+    for delay, sound_delay, start in [
+        (0, 0, priming),
+        (15, 0, 0.6 + priming),
+        (200, 50, 6 + priming),
+        (0, 5, 0),
+    ]:
+        if name == "a.ogv" and sound_delay:
+            continue  # FFmpeg cannot write late sound into Ogg.
+        path = encoded(
+            tmp_path / name, codec, brightening(10), delay=delay, sound=sound, sound_delay=sound_delay
+        )
+        maps = seen(path)
+        atol = 0.025 if sound_delay else 1e-3
+        np.testing.assert_allclose(maps.time, start + np.arange(10) / 25, atol=atol)
+        np.testing.assert_allclose([maps.start, maps.duration], [start, start + 0.4], atol=atol)
+    assert seen(encoded(tmp_path / name, codec, brightening(10), delay=15)).time[0] == 0
+
+
+def test_an_avi_with_sound_starts_at_zero(tmp_path):
+    maps = seen(encoded(tmp_path / "a.avi", "libx264", brightening(10), sound="pcm_s16le"))
+    np.testing.assert_allclose(maps.time, np.arange(10) / 25, atol=1e-9)
+
+
+def test_gaze_on_a_video_that_starts_late(tmp_path):
+    rng = np.random.default_rng(0)
+    pictures, places = np.zeros((100, 48, 64, 3), np.uint8), rng.integers(8, 40, (10, 2))
+    for at, (x, y) in enumerate(places):
+        pictures[10 * at : 10 * at + 10, y - 4 : y + 4, x - 4 : x + 4] = 255
+    path = encoded(tmp_path / "a.mkv", "ffv1", pictures, delay=50, sound="pcm_s16le")
+    gaze = pd.DataFrame({"time": 2.2 + 0.4 * np.arange(10), "x": places[:, 0], "y": places[:, 1]})
+
+    def nss(clip, gaze, **options):
+        with warnings.catch_warnings(action="ignore", category=sp.vision.GazeWarning):
+            model = Seen() if clip is path else None
+            return sp.vision.score_gaze(clip, gaze, model, min_amplitude=0, **options).nss.item()
+
+    early = gaze.assign(time=gaze.time - 2)
+    exact = np.sqrt(48 * 64 / 8**2 - 1)
+    assert [nss(path, gaze), nss(seen(path), gaze), nss(path, early, clip_onset=-2)] == pytest.approx(
+        [exact] * 3, rel=0.2
+    )
+    with pytest.raises(sp.InputError, match=r"first frame comes 2 s after its sound.*clip_onset"):
+        nss(path, early)
+
+
+CONTAINERS = [
+    ("gif", "gif", "rgb8", None),
+    ("y4m", "wrapped_avframe", "yuv420p", None),
+    ("apng", "apng", "rgb24", None),
+    ("mjpeg", "mjpeg", "yuvj420p", None),
+    ("mp4", "libx264", "yuv420p", {"movflags": "frag_every_frame+empty_moov"}),
+    ("webm", "libvpx", "yuv420p", {"live": "1"}),
+    *((kind, "libx264", "yuv420p", None) for kind in ("mkv", "avi", "ts", "m2ts", "flv", "nut")),
+    *((kind, "mpeg2video", "yuv420p", None) for kind in ("mpg", "vob", "mxf")),
+    *((kind, "libvpx", "yuv420p", None) for kind in ("ivf", "ogv")),
+    ("wmv", "wmv2", "yuv420p", None),
+    ("swf", "flv", "yuv420p", None),
+]
+
+
+@pytest.mark.parametrize(("kind", "codec", "pixels", "options"), CONTAINERS)
+def test_a_cut_is_found_wherever_it_falls(tmp_path, kind, codec, pixels, options):
+    path = encoded(tmp_path / f"a.{kind}", codec, noise(12), pixels=pixels, options=options)
+    whole = path.read_bytes()
+    assert len(seen(path)) == 12
+    for share in np.random.default_rng(0).uniform(0.3, 0.97, 8):
+        path.write_bytes(whole[: int(share * len(whole)) | 1])  # An odd length is no boundary of a packet.
+        with pytest.raises(sp.InputError, match="truncated"):
+            seen(path)
+
+
+@pytest.mark.parametrize("extra", [bytes(5), bytes(600), b"\x7f\xff\xff\xffa camera's own trailer"])
+def test_bytes_after_a_whole_file_are_no_cut(tmp_path, extra):
+    for kind, codec, pixels in [
+        ("gif", "gif", "rgb8"),
+        *((k, "mpeg4", "yuv420p") for k in ("mp4", "mkv", "avi")),
+    ]:
+        path = encoded(tmp_path / f"a.{kind}", codec, noise(4), pixels=pixels)
+        path.write_bytes(path.read_bytes() + extra)
+        assert len(seen(path)) == 4
 
 
 def test_damage_in_the_middle(tmp_path):

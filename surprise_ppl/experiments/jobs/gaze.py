@@ -42,6 +42,7 @@ def run(
     header: int | None,
     footer: int | None,
     decimal: str | None,
+    clip_onset: Any = None,
 ) -> Outcome:
     try:
         found = find_clips(clips)
@@ -66,6 +67,7 @@ def run(
                 columns=columns,
                 kind=kind,
                 time_unit=time_unit,
+                clip_onset=clip_onset,
                 video_box=video_box,
                 pixels_per_degree=pixels_per_degree,
                 where=where,

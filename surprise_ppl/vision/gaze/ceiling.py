@@ -8,6 +8,7 @@ import numpy as np
 from surprise_ppl.data.spelling import spell
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.vision.gaze.clips import screen_of
+from surprise_ppl.vision.gaze.clock import check_clock, uncertain_clock
 from surprise_ppl.vision.gaze.landings import gaze_at
 from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS, gaze_density
 from surprise_ppl.vision.gaze.recordings import recordings_of
@@ -38,6 +39,8 @@ class OtherObservers(MapModel):
         clip = clip if self._clip is None else spell(self._clip)
         rows = rows_by_clip(read_gaze(self._gaze, self._written, clip), [clip])[clip]
         recordings, _ = recordings_of(rows, clip, screen, self._written)
+        if check_clock(recordings, clip, screen, self._written).suspected.any():
+            raise uncertain_clock(clip, screen)
         observers = {recording.observer for recording in recordings}
         if self._leave_out is not None:
             if (left_out := spell(self._leave_out)) not in observers:

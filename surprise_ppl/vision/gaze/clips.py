@@ -32,7 +32,9 @@ class Clip:
 
 def screen_of(video: Any) -> Screen:
     opened = open_video(video)
-    return Screen(opened.width, opened.height, round(opened.expected_frames / opened.frame_rate, 6))
+    start = float(next(opened.frames([])).time)
+    end = round(start + opened.expected_frames / opened.frame_rate, 6)
+    return Screen(opened.width, opened.height, end, max(start, 0))
 
 
 def find_clips(given: Any) -> dict[str, Clip]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from surprise_ppl.errors import InputError
+from surprise_ppl.vision.gaze.clock import Offsets, check_clock
 from surprise_ppl.vision.gaze.recordings import MISSING, OTHER_EVENT, REPEATED, Recording, recordings_of
 from surprise_ppl.vision.gaze.saccades import saccades_in
 from surprise_ppl.vision.gaze.screen import Screen
@@ -40,6 +41,7 @@ class Landings:
     position: np.ndarray  # (landing, 2): x and y
     others: np.ndarray  # (landing, recording, 2): gaze at that moment; NaN if unknown, or the observer's own
     fates: Counter[str]
+    offsets: Offsets  # with a row of `suspected` for each landing
 
     def __len__(self) -> int:
         return len(self.onset)
@@ -53,6 +55,7 @@ def find_landings(
     rows: pd.DataFrame, clip: str, screen: Screen, written: Format, criteria: Criteria
 ) -> Landings:
     recordings, fates = recordings_of(rows, clip, screen, written)
+    offsets = check_clock(recordings, clip, screen, written)
     degree = written.degree(clip)
     if degree and not 1 <= screen.width / degree <= 360:
         raise InputError(
@@ -61,16 +64,16 @@ def find_landings(
         )
     fates[SAMPLES] = sum(len(recording.time) for recording in recordings if recording.sampled)
     moves = pd.concat(
-        saccades_in(recording, degree) if recording.sampled else _arrivals(recording, criteria.lead)
-        for recording in recordings
+        (saccades_in(own, degree) if own.sampled else _arrivals(own, criteria.lead)).assign(recording=at)
+        for at, own in enumerate(recordings)
     )
     end, amplitude = moves["end"].to_numpy(), moves["amplitude"].to_numpy()
     kept = np.ones(len(moves), bool)
     for fate, unwanted in {
-        OFF_CLOCK: (end < 0) | (end >= screen.duration),
+        OFF_CLOCK: (end < screen.start) | (end >= screen.duration),
         OFF_FRAME: ~screen.contains(moves["x"].to_numpy(), moves["y"].to_numpy()),
         FIRST: np.isnan(amplitude),
-        EARLY: (end < criteria.start) | (moves["onset"].to_numpy() < 0),
+        EARLY: (end < screen.start + criteria.start) | (moves["onset"].to_numpy() < screen.start),
         SHORT: amplitude < criteria.min_amplitude,
     }.items():
         fates[fate] = int((kept & unwanted).sum())
@@ -80,9 +83,9 @@ def find_landings(
     others = gaze_at(recordings, moves["end"].to_numpy())
     others[moves["observer"].to_numpy()[:, None] == [own.observer for own in recordings]] = np.nan
     across = _DISC_DEGREES * degree if degree else _DISC_CELLS * screen.cell
-    return Landings(
-        screen, across / 2, moves["onset"].to_numpy(), moves[["x", "y"]].to_numpy(), others, fates
-    )
+    onset, position = moves["onset"].to_numpy(), moves[["x", "y"]].to_numpy()
+    offsets = offsets._replace(suspected=offsets.suspected[moves["recording"].to_numpy()])
+    return Landings(screen, across / 2, onset, position, others, fates, offsets)
 
 
 def gaze_at(recordings: Sequence[Recording], times: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from surprise_ppl.checks import ARGUMENT, is_finite
 from surprise_ppl.errors import InputError
 from surprise_ppl.vision.gaze.screen import Screen
 from surprise_ppl.vision.gaze.tables import Format, place_of
@@ -49,6 +50,10 @@ def recordings_of(
             raise InputError(f"{rows['source'].iloc[0]}: every row of gaze on {clip!r} is {reason}.")
         return rows[~unwanted]
 
+    if written.clip_onset is not None and not isinstance(written.clip_onset, str):
+        onset = written.for_clip("clip_onset", clip)
+        ARGUMENT.require(is_finite(onset), "clip_onset", onset, "a number or the name of a column")
+        rows = rows.assign(time=rows["time"] - onset * rows["unit"])
     rows = drop(~np.isfinite(rows[["time", "x", "y"]]).all(axis=1), MISSING)
     rows = drop(rows.duplicated([*_VIEWING, "time", "x", "y", "event"]), REPEATED)
     interval = rows.sort_values("time").groupby(_VIEWING)["time"].diff().replace(0, np.nan).median()

@@ -17,6 +17,7 @@ import xarray as xr
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.vision.gaze.clips import Clip, find_clips
+from surprise_ppl.vision.gaze.clock import check_clock_against_maps
 from surprise_ppl.vision.gaze.intervals import label_scores
 from surprise_ppl.vision.gaze.landings import FATES, FAULTS, NO_MAPS, Criteria, Landings, find_landings
 from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS, agreement_weights
@@ -60,8 +61,8 @@ def score_gaze(
         resamples: of the clips, for the intervals.
         store: a folder in which to keep the maps that are made from videos.
         progress: called with the number of steps done and the number in all.
-        reading: `columns`, `kind`, `time_unit`, `video_box` and `pixels_per_degree`, and `read_trials`'s
-            `where`, `recode`, `sheet`, `header`, `footer` and `decimal`.
+        reading: `columns`, `kind`, `time_unit`, `clip_onset`, `video_box` and `pixels_per_degree`, and
+            `read_trials`'s `where`, `recode`, `sheet`, `header`, `footer` and `decimal`.
     """
     written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
     ARGUMENT.nonnegative(**asdict(criteria))
@@ -93,7 +94,11 @@ def score_gaze(
     weights = [agreement_weights(landings[name], panel) for name in found]
     tallies = {}
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for label, one in map_videos(found, models, Path(store or scratch).expanduser(), advance).items():
+        sources = map_videos(found, models, Path(store or scratch).expanduser(), advance)
+        mapped = [one for one in sources.values() if one != OTHER_OBSERVERS]
+        maps = {name: [clip.maps[one] for one in mapped] for name, clip in found.items()}
+        check_clock_against_maps(maps, landings)
+        for label, one in sources.items():
             showings = [showing(one, name, clip, landings[name]) for name, clip in found.items()]
             tallies[label] = tally(showings, weights, blurs)
             advance()

@@ -16,7 +16,8 @@ _SAME_LENGTH = 0.1  # s
 class Screen:
     width: float  # pixels
     height: float
-    duration: float  # seconds
+    duration: float  # seconds from the start of playback to the end of the last frame
+    start: float = 0  # when the first frame appears, which is later than 0 if the sound begins first
 
     @classmethod
     def of(cls, maps: xr.DataArray, place: str) -> Self:
@@ -25,7 +26,8 @@ class Screen:
                 f"{place} lack the attributes {listed(missing)}. Maps need the video's width and height "
                 "in pixels, and its duration in seconds."
             )
-        return cls(*(float(maps.attrs[name]) for name in ("width", "height", "duration")))
+        width, height, duration = (float(maps.attrs[name]) for name in ("width", "height", "duration"))
+        return cls(width, height, duration, max(float(maps.attrs.get("start", 0)), 0))
 
     def __str__(self) -> str:
         return f"{self.width:g}×{self.height:g} pixels and {self.duration:g} s"

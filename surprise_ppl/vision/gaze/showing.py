@@ -68,10 +68,10 @@ def _require_whole(maps: xr.DataArray, clip: Clip, place: str) -> None:
     """Selecting from a DataArray keeps its attributes, which then describe a clip that is not there."""
     time, screen = maps["time"].values, clip.screen
     slack = 2 * np.diff(time).max(initial=0) + 0.1 * screen.duration
-    if time[0] > slack or (len(time) > 1 and time[-1] < screen.duration - slack):
+    if time[0] > screen.start + slack or (len(time) > 1 and time[-1] < screen.duration - slack):
         raise InputError(
             f"{place} run from {time[0]:g} to {time[-1]:g} s, but their `duration` is {screen.duration:g} s. "
-            "To score a part of a clip, keep its first frames and set that attribute."
+            "To score a part of a clip, keep its first frames, set that attribute and give clip_onset=0."
         )
     for dim, length in (("y", screen.height), ("x", screen.width)):
         centres, step = cell_centres(maps.sizes[dim], length), length / maps.sizes[dim]

@@ -44,6 +44,7 @@ class Format:
     columns: Mapping[str, str] = field(default_factory=dict)
     kind: str | None = None
     time_unit: str | None = None
+    clip_onset: float | str | Mapping[str, float] | None = None
     video_box: Sequence[float] | Mapping[str, Sequence[float]] | None = None
     pixels_per_degree: float | Mapping[str, float] | None = None
     where: Mapping[str, Any] | None = None
@@ -78,6 +79,10 @@ class Format:
         if clip not in by_name:
             raise InputError(f"`{option}` has no entry for clip {clip!r}. {suggest(clip, by_name)}")
         return by_name[clip]
+
+    def seconds(self, column: xr.DataArray) -> float:
+        """The length in seconds of one unit of a column of times."""
+        return _SECONDS[self.time_unit or ("ms" if fold(column.name).endswith("ms") else "s")]
 
     def degree(self, clip: str) -> float | None:
         pixels = self.for_clip("pixels_per_degree", clip)
@@ -129,21 +134,29 @@ def _read_one(source: Path | pd.DataFrame, written: Format, observer: str) -> pd
     found = _find_columns(trials, written.columns, place)
     table = pd.DataFrame({"source": place, "line": trials[SOURCE_ROW].values})
     table = table.assign(observer=observer, viewing="", event="", duration=np.nan)
+    table["unit"] = written.seconds(found["time"])
     for role, column in found.items():
         if role in ("x", "y"):
             table[role] = _numbers(column, place)
         elif role in ("time", "duration"):
-            named_unit = "ms" if fold(column.name).endswith("ms") else "s"
-            table[role] = _numbers(column, place) * _SECONDS[written.time_unit or named_unit]
+            table[role] = _numbers(column, place) * written.seconds(column)
         else:
             table[role] = _labels(column, table, required=role != "event")
+    if isinstance(written.clip_onset, str):
+        column = trials[find_column(written.clip_onset, place, _headers(trials))]
+        unit = 1e-3 if fold(column.name).endswith("ms") else table["unit"]
+        table["time"] -= _numbers(column, place) * unit
     return table
 
 
+def _headers(trials: xr.Dataset) -> dict[str, str]:
+    """Each variable's header in the table."""
+    columns = {str(name): column for name, column in trials.data_vars.items() if name != SOURCE_ROW}
+    return {name: str(column.attrs.get("column", name)) for name, column in columns.items()}
+
+
 def _find_columns(trials: xr.Dataset, given: Mapping[str, str], place: str) -> dict[str, xr.DataArray]:
-    own = {str(name): str(column.attrs.get("column", name)) for name, column in trials.data_vars.items()}
-    own.pop(SOURCE_ROW)
-    found = {}
+    own, found = _headers(trials), {}
     for role, names in _NAMES.items():
         usual = [column for name in names for column in own if fold(own[column]) == fold(name)]
         if role in given:

@@ -1,4 +1,4 @@
-"""Gaze in the video's pixels and on its clock, or a message that says why it cannot be."""
+"""Gaze in the video's pixels, or a message that says why it cannot be."""
 
 import warnings
 
@@ -10,7 +10,6 @@ from surprise_ppl.vision.gaze.screen import Screen
 from surprise_ppl.vision.gaze.tables import Format
 
 _MOST_OFF_THE_FRAME = 0.25
-_MOST_OFF_THE_CLOCK = 0.5
 _FEWEST_TO_JUDGE = 20  # rows
 # How far across and down the frame nearly all gaze reaches, if its units are wrong, or may be.
 _CORNER, _QUADRANT = 0.15, 0.55
@@ -22,9 +21,8 @@ class GazeWarning(UserWarning):
 
 
 def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Format) -> pd.DataFrame:
-    """The rows of one clip, none with a missing value, checked against the clip's size and length."""
+    """The rows of one clip, none with a missing value, checked against the clip's size."""
     place = f"{rows['source'].iloc[0]}: gaze on {clip!r} ({screen})"
-    _check_clock(rows["time"].to_numpy(), place, screen, stated=written.time_unit is not None)
     x, y = rows["x"].to_numpy(), rows["y"].to_numpy()
     (left, right), (top, bottom) = np.quantile([x, y], [0.01, 0.99], axis=1).T
     place += f" spans x = {left:.4g} to {right:.4g} and y = {top:.4g} to {bottom:.4g}"
@@ -40,16 +38,6 @@ def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Form
     if box is None:
         _check_reach(furthest, reach, len(x), place)
     return rows.assign(x=x, y=y)
-
-
-def _check_clock(time: np.ndarray, place: str, screen: Screen, *, stated: bool) -> None:
-    share = np.mean((time < 0) | (time >= screen.duration))
-    if share == 1 or (share > _MOST_OFF_THE_CLOCK and not stated):
-        raise InputError(
-            f"{place} runs from {time.min():g} to {time.max():g} s, so {share:.0%} of it is outside the "
-            "clip. Time must count from the first frame. Give time_unit='ms' for milliseconds, "
-            "or time_unit='s' if the recording does outlast the clip."
-        )
 
 
 def _check_reach(furthest: float, reach: float, count: int, place: str) -> None:

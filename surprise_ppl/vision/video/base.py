@@ -9,7 +9,7 @@ type Size = tuple[int, int]  # width, height
 
 
 class Frame(NamedTuple):
-    time: float  # seconds since the first frame appeared
+    time: float  # seconds since playback began
     duration: float  # as the source states it; only the last frame's is not implied by the times
     pictures: dict[Size, np.ndarray]  # (height, width, 3) uint8 RGB, at each size that was asked for
 

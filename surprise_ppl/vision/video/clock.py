@@ -11,11 +11,11 @@ _REORDER_DEPTH = 17  # no codec moves a frame further from its place
 _LEAST_GAP = 1e-6  # seconds
 
 
-def on_one_clock(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """With times that start at zero and increase."""
+def on_one_clock(frames: Iterable[Frame], sound_start: float) -> Iterator[Frame]:
+    """Frames with increasing times, which count from the first frame or sound, whichever is earlier."""
     origin, time = None, -math.inf
     for frame in _sorted(_without_restarts(frames)):
-        origin = frame.time if origin is None else origin
+        origin = min(frame.time, sound_start) if origin is None else origin
         time = max(round(frame.time - origin, 9), time + _LEAST_GAP)
         yield frame._replace(time=time)
 

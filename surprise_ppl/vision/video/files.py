@@ -6,12 +6,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.vision.extra import require
 from surprise_ppl.vision.video.base import Frame, Size
 from surprise_ppl.vision.video.clock import on_one_clock
 from surprise_ppl.vision.video.orientation import orientation_of
 from surprise_ppl.vision.video.survey import survey
+
+# FFmpeg's codes for colour matrices, which are those of ITU-T H.273, and for the limited range.
+_BT709, _UNTAGGED, _UNSUPPORTED = 1, (2, 3), (8, *range(10, 18))
+_LIMITED_RANGE = 1
 
 
 class FileVideo:
@@ -21,18 +27,24 @@ class FileVideo:
         self.path, self.name, self._strict = _existing(Path(path).expanduser()), str(path), strict
         self.faults: list[str] = []
         with self._opened() as (container, stream):
-            self.expected_frames, self.frame_rate, truncation = survey(container, stream, self.name)
+            found = survey(container, stream, self.path, self.name)
+        self.expected_frames, self.frame_rate, truncation, self._sound_start = found
         if truncation:
             self._found(truncation)
         with self._opened() as (container, stream):
             if (first := next(self._decoded(container, stream), None)) is None:
                 raise InputError(f"No frame of {self.name} can be decoded.")
+            if first.colorspace in _UNSUPPORTED:
+                raise InputError(
+                    f"{self.name} uses colour matrix {first.colorspace} of ITU-T H.273, which cannot be "
+                    "converted to RGB. Encode it again with the matrix of BT.709."
+                )
             self._orientation = orientation_of(first, self.name)
             stretched = round(first.width * (stream.sample_aspect_ratio or 1))
             self.width, self.height = self._orientation.turned((stretched, first.height))
 
     def frames(self, sizes: Sequence[Size]) -> Iterator[Frame]:
-        return on_one_clock(self._stamped(sizes))
+        return on_one_clock(self._stamped(sizes), self._sound_start)
 
     def _stamped(self, sizes: Sequence[Size]) -> Iterator[Frame]:
         scalers = {size: require("av.video.reformatter").VideoReformatter() for size in sizes}
@@ -68,8 +80,16 @@ class FileVideo:
 
     def _picture(self, frame: Any, size: Size, scaler: Any) -> Any:
         stored = self._orientation.turned(size)
+        # Players take untagged video that is larger than standard definition to be BT.709, and the rest to
+        # be BT.601, which is FFmpeg's default.
+        if frame.colorspace in _UNTAGGED and (frame.width >= 1280 or frame.height > 576):
+            frame.colorspace = _BT709
         scaled = scaler.reformat(frame, *stored, "rgb24", src_color_range=frame.color_range, threads=1)
-        return self._orientation.upright(scaled.to_ndarray())
+        picture = scaled.to_ndarray()
+        if frame.format.name.startswith("gray") and frame.color_range == _LIMITED_RANGE:
+            # FFmpeg's scaler takes every grey picture to have the full range.
+            picture = np.clip((picture - 16.0) * 255 / 219, 0, 255).round().astype(np.uint8)
+        return self._orientation.upright(picture)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
