@@ -48,7 +48,7 @@ hydra:
                           hazard of change_point and reduced_bayes
         observer.NAME     any argument of the observer; '{fixed:[1,2,3]}' holds a vector
         dataset.NAME      for a table: path, columns, groups, where, recode, categories,
-                          sheet, header, footer, decimal, blank_rows
+                          sheet, header, footer, decimal, blank_rows, encoding
         engine.NAME       tolerance and boxes of grid; draws of particles
         outputs, reference, units, device, seed   as in sp.observe
         job.stream=true   write outputs to disk as they come; job=summarise keeps only means

@@ -8,8 +8,8 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from surprise_ppl import engines, observers, plot, responses, rules, tasks, vision
     from surprise_ppl.data import read_trials
-    from surprise_ppl.data.events.collinearity import CollinearityWarning
-    from surprise_ppl.data.events.writing import write_events
+    from surprise_ppl.data.events import write_events
+    from surprise_ppl.data.sidecars import CollinearityWarning
     from surprise_ppl.drivers.observe import observe
     from surprise_ppl.drivers.parameters import fixed
     from surprise_ppl.drivers.stream import Stream
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
 _SUBPACKAGES = ("engines", "observers", "plot", "responses", "rules", "tasks", "vision")
 _HOMES = {
-    "CollinearityWarning": "data.events.collinearity",
+    "CollinearityWarning": "data.sidecars",
     "DrawsWarning": "sampling.montecarlo.doubts",
     "InputError": "errors",
     "Stream": "drivers.stream",
@@ -50,7 +50,7 @@ _HOMES = {
     "summarise": "drivers.summarise",
     "surprise": "sampling.batch.surprise",
     "trajectory": "drivers.trajectory",
-    "write_events": "data.events.writing",
+    "write_events": "data.events",
 }
 
 __all__ = [

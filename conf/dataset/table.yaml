@@ -10,3 +10,4 @@ header: null
 footer: null
 decimal: null
 blank_rows: null
+encoding: null    # of text files, if not UTF-8

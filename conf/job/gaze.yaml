@@ -23,3 +23,4 @@ sheet: null
 header: null
 footer: null
 decimal: null
+encoding: null

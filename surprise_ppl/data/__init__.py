@@ -1,12 +1,10 @@
 """Tables in, labelled trials out, and results back to files."""
 
-from surprise_ppl.data.flatten import to_frame
-from surprise_ppl.data.labels import encode
+from surprise_ppl.data.arrays import encode, from_frame
 from surprise_ppl.data.names import fold
 from surprise_ppl.data.netcdf import read_netcdf, write_netcdf
-from surprise_ppl.data.padding import from_frame
 from surprise_ppl.data.reading import read_trials
-from surprise_ppl.data.tsv import write_table
+from surprise_ppl.data.writing import to_frame, write_table
 
 __all__ = [
     "encode",

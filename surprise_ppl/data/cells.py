@@ -1,5 +1,8 @@
-"""A column of text cells as numbers, booleans or labels."""
+"""What the text of a cell means: a number, a flag, a code, a label or a missing value."""
 
+import re
+from collections.abc import Hashable
+from decimal import Decimal
 from unicodedata import normalize
 
 import numpy as np
@@ -7,13 +10,45 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from surprise_ppl.data.spelling import MAYBE_MISSING, MISSING, NUMBER, NUMBER_LIKE, ZERO_PADDED, spell
-
 TEXT = pd.StringDtype("pyarrow")
-_FIX = "with `recode`, or list the labels in `categories`."
-_BOOLEAN = "(?i)^(true|false)$"
+MISSING = ("", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "<NA>")
+# Missing among numbers. Among labels they may be labels: a null trial, a response of None, the syllable NA.
+MAYBE_MISSING = ("NA", "None", "null", "NULL")
+
+NUMBER = r"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|(?i:inf|infinity))$"
+# Also what is meant as a number but does not read as one: 1,5 or 1 200 or 12% or (3).
+NUMBER_LIKE = NUMBER + "|^[-+−–($€£ ]*[.,]?[0-9][0-9.,'’ \u00a0\u202f]*([eE][+-]?[0-9]+)?[-%)€]?$"
+BOOLEAN = "^(?i:true|false)$"
 _INTEGER = "^[+-]?[0-9]{1,18}$"
+_ID = "^0[0-9]+$|^[0-9]{19,}$"
+_CODE = r"^[0-9]+$|^[1-9][0-9]*(\.[1-9][0-9]*|E[0-9]+)$"
+
+_SPACES = " '’\u00a0\u202f"
+_WITH_DECIMALS = r"^[+-]?[0-9]*[{mark}][0-9]+([eE][+-]?[0-9]+)?$"
+_IN_THOUSANDS = r"^[+-]?[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+([{mark}][0-9]*)?$"
+_DECIMALS_OR_THOUSANDS = r"^[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"
+
+_FIX = "with `recode`, or list the labels in `categories`."
 _CELLS_SAMPLED = 1000
+
+
+def spell(value: object) -> str:
+    """A value as the text of a cell."""
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    return str(value).strip()
+
+
+def meaning(value: object) -> Hashable:
+    """What is equal between spellings of one value, such as 1, "1.0", "01" and True. None if missing."""
+    text = spell(value)
+    if text in MISSING:
+        return None
+    if re.match(NUMBER, text):
+        return Decimal(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
@@ -29,7 +64,34 @@ def may_contain(cells: pa.Array, mark: str) -> bool:
 def mostly_numbers(cells: pa.Array) -> bool:
     present = _missing_to_null(cells, MISSING + MAYBE_MISSING).drop_null()
     sample = present.take(np.linspace(0, len(present) - 1, min(len(present), _CELLS_SAMPLED), dtype=int))
-    return 2 * int(matches(sample, f"{NUMBER_LIKE}|{_BOOLEAN}").sum()) >= len(sample) > 0
+    return 2 * int(matches(sample, f"{NUMBER_LIKE}|{BOOLEAN}").sum()) >= len(sample) > 0
+
+
+def as_floats(cells: pa.Array) -> np.ndarray:
+    """The cells that are finite numbers, and NaN for the others."""
+    numbers = pc.cast(pc.if_else(matches(cells, NUMBER), cells, None), pa.float64())
+    return np.nan_to_num(numbers.to_numpy(zero_copy_only=False), nan=np.nan, posinf=np.nan, neginf=np.nan)
+
+
+def proves_decimal_mark(cells: pa.Array, mark: str) -> bool:
+    """Whether some number has the mark where it cannot separate thousands, as in 0,512 or 1,5."""
+    if not may_contain(cells, mark):
+        return False
+    decimals = cells.filter(matches(cells, _WITH_DECIMALS.format(mark=mark)))
+    return not may_be_thousands(decimals, mark).all()
+
+
+def may_be_thousands(cells: pa.Array, mark: str) -> np.ndarray:
+    return matches(cells, _DECIMALS_OR_THOUSANDS.format(mark=mark))
+
+
+def with_decimal_points(cells: pa.Array, mark: str) -> pa.Array:
+    """Respells numbers whose decimal mark is `mark`, with a point and without separators of thousands."""
+    groups = _SPACES + ("." if mark == "," else ",")
+    grouped = matches(cells, _IN_THOUSANDS.format(groups=groups, mark=mark))
+    cells = pc.if_else(grouped, pc.replace_substring_regex(cells, f"[{groups}]", ""), cells)
+    decimals = matches(cells, _WITH_DECIMALS.format(mark=mark))
+    return pc.if_else(decimals, pc.replace_substring(cells, mark, "."), cells)
 
 
 def is_text(column: pd.Series) -> bool:
@@ -39,7 +101,36 @@ def is_text(column: pd.Series) -> bool:
     )
 
 
-def typed(column: pd.Series, *, keep_ids: bool) -> pd.Series:
+def looks_like_ids(column: pd.Series) -> bool:
+    """Whether the cells have leading zeros or very many digits, which numbers would lose."""
+    cells = _arrow(column)
+    return not may_contain(cells, ".") and bool(matches(cells, _ID).any())
+
+
+def looks_like_codes(column: pd.Series) -> bool:
+    """Whether the cells are spelt as codes such as 1.9, 1.10 and 2E3 are, and as no program writes numbers.
+
+    A sign, or a fraction such as 0.5 or 1.05, shows that they are measurements after all.
+    """
+    cells = _missing_to_null(_arrow(column), MISSING + MAYBE_MISSING).drop_null()
+    if not all(matches(part, _CODE).all() for part in (cells[:_CELLS_SAMPLED], cells)):
+        return False
+    cells = cells.unique()
+    tenth_after_ninth = matches(cells, r"\.10$").any() and matches(cells, r"\.[0-9]$").any()
+    return bool(tenth_after_ninth or matches(cells, "E").any() or same_number(column))
+
+
+def same_number(column: pd.Series) -> list[str]:
+    """Two codes that would become one number, such as 1.1 and 1.10, if there are any."""
+    spellings: dict[Hashable, str] = {}
+    for code in _arrow(column).unique().drop_null().to_pylist():
+        is_code = re.match(_CODE, code) and not re.match(_ID, code)
+        if is_code and (other := spellings.setdefault(meaning(code), code)) != code:
+            return [other, code]
+    return []
+
+
+def typed(column: pd.Series) -> pd.Series:
     """Numbers or booleans if every cell is one or is missing; otherwise labels."""
     values = _missing_to_null(_arrow(column), MISSING + MAYBE_MISSING)
     if may_contain(values, "−"):
@@ -47,11 +138,20 @@ def typed(column: pd.Series, *, keep_ids: bool) -> pd.Series:
     first = values.drop_null()[:1]
     if len(first) == 0:
         return pd.Series(np.nan, column.index)
-    if matches(first, NUMBER)[0] and (numbers := _numbers(values, keep_ids)) is not None:
+    if matches(first, NUMBER)[0] and (numbers := _numbers(values)) is not None:
         return pd.Series(numbers, column.index)
-    if matches(first, _BOOLEAN)[0] and matches(values.unique().drop_null(), _BOOLEAN).all():
+    if matches(first, BOOLEAN)[0] and matches(values.unique().drop_null(), BOOLEAN).all():
         return pd.Series(pd.BooleanDtype().__from_arrow__(pc.cast(values, pa.bool_())), column.index)
     return labels(column)
+
+
+def typed_as_ids(column: pd.Series) -> pd.Series:
+    """Like `typed`, but the cells stay text if numbers would merge or respell them."""
+    text = labels(column)
+    if looks_like_ids(text) or looks_like_codes(text):
+        return text
+    values = typed(text)
+    return values if values.nunique() == text.nunique() else text
 
 
 def labels(column: pd.Series) -> pd.Series:
@@ -68,7 +168,7 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
 
     if mostly_numbers(cells):
         distinct = _missing_to_null(distinct, MAYBE_MISSING).drop_null()
-        for pattern in (f"{NUMBER}|{_BOOLEAN}", NUMBER):
+        for pattern in (f"{NUMBER}|{BOOLEAN}", NUMBER):
             if len(stray := distinct.filter(~matches(distinct, pattern))):
                 advice = (
                     "Give decimal='.' or ',', correct it" if matches(stray, NUMBER_LIKE)[0] else "Correct it"
@@ -78,9 +178,15 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
                     f"is not a number, though the column is mostly numbers. {advice}, map it with `recode` "
                     "(None is missing), or list the labels in `categories`.",
                 )
+        if twins := same_number(column):
+            return at(
+                twins[1],
+                f"and {twins[0]!r} may be two codes or one number. List the codes in `categories`, or give "
+                "decimal='.' to read numbers.",
+            )
         return at(
-            distinct[0].as_py(),
-            "is kept as text because the column looks like ids, with leading zeros or very many digits. "
+            distinct[0].as_py() if len(distinct) else cells.drop_null()[0].as_py(),
+            "is kept as text because the column looks like ids or codes, such as those with leading zeros. "
             "Name it in `columns` to read numbers, or list the labels in `categories`.",
         )
     for label in distinct.to_pylist():
@@ -111,16 +217,11 @@ def _missing_to_null(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
-def _numbers(cells: pa.Array, keep_ids: bool) -> np.ndarray | pd.arrays.IntegerArray | None:
+def _numbers(cells: pa.Array) -> np.ndarray | pd.arrays.IntegerArray | None:
     try:
         floats = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
-    if may_contain(cells, "."):
-        return floats
-    distinct = cells.unique().drop_null()
-    if keep_ids and matches(distinct, f"{ZERO_PADDED}|^[0-9]{{19,}}$").any():
-        return None
-    if not matches(distinct, _INTEGER).all():
+    if may_contain(cells, ".") or not matches(cells.unique().drop_null(), _INTEGER).all():
         return floats
     return pd.Int64Dtype().__from_arrow__(pc.cast(pc.utf8_ltrim(cells, "+"), pa.int64()))

@@ -1,12 +1,15 @@
 """How names are matched, ordered and kept apart."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 from surprise_ppl.errors import InputError, listed, suggest
 
 TRIAL = "trial"
 PADDING = "padding"
+SOURCE_FILE = "source_file"
+SOURCE_ROW = "source_row"
 
 
 def fold(name: object) -> str:
@@ -37,3 +40,7 @@ def natural_key(label: object) -> tuple[list[str | int], str]:
     """Sorts run-2 before run-10."""
     parts = re.split(r"(\d+)", str(label))
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], str(label)
+
+
+def as_list(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]

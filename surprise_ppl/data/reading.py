@@ -1,25 +1,28 @@
-"""From files to labelled trials."""
+"""`read_trials`: from files to labelled trials."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl.data.cells import TEXT, near_duplicate
-from surprise_ppl.data.entities import MAIN_ENTITIES, check_joinable, default_groups, entity_table, in_order
-from surprise_ppl.data.files import Paths, find_files
-from surprise_ppl.data.formats import numbered, read_file
-from surprise_ppl.data.grid import Layout
-from surprise_ppl.data.names import fold
-from surprise_ppl.data.padding import from_frame
-from surprise_ppl.data.preparing import prepare
-from surprise_ppl.data.selection import Values, as_list, rows_where
-from surprise_ppl.data.table import SOURCE_FILE, Table
+from surprise_ppl.data import cells
+from surprise_ppl.data.arrays import from_frame
+from surprise_ppl.data.files import (
+    MAIN_ENTITIES,
+    Paths,
+    check_joinable,
+    default_groups,
+    entity_table,
+    find_tables,
+    in_order,
+)
+from surprise_ppl.data.names import SOURCE_FILE, as_list, fold
+from surprise_ppl.data.parsing import REPEAT, Layout, numbered, read_file
+from surprise_ppl.data.sequences import require_one_person
+from surprise_ppl.data.table import Table, Values, categorised, recoded, recoded_categories, rows_where
 from surprise_ppl.errors import InputError, listed
-
-_SUBJECT_COLUMNS = ("subject", "subjectid", "subj", "sub", "participant", "participantid")
 
 
 def read_trials(
@@ -35,12 +38,14 @@ def read_trials(
     footer: int | None = None,
     decimal: str | None = None,
     blank_rows: str | None = None,
+    encoding: str | None = None,
 ) -> xr.Dataset:
     """A file, glob, list of files, BIDS folder or DataFrame as a Dataset with dims (groups..., trial).
 
     Args:
         columns: new name -> the file's column. The other columns are kept under their own names.
         groups: what splits the rows into sequences; by default the entities in the file names.
+            `[]` says that all the rows are one sequence.
         where: column -> the value or values whose rows are kept.
         recode: column -> {old label: new label}. None is a missing value.
         categories: column -> its labels in order. Otherwise they are the sorted labels that occur.
@@ -48,15 +53,18 @@ def read_trials(
         header: the line of the column names, from 1; 0 if there is none.
         footer: how many rows at the end are not trials.
         decimal: "." or ","; the other one then separates thousands.
-        blank_rows: "skip" them, or read them as "missing" trials.
+        blank_rows: "skip" them, or read them as "missing" trials. "missing" also vouches that the rows
+            without an outcome are trials.
+        encoding: of text files, such as "cp1252" or "utf-16". The default is UTF-8.
     """
     columns, where = _mapping(columns, "columns"), _mapping(where, "where")
     recode, categories = _mapping(recode, "recode"), _mapping(categories, "categories")
+    layout = Layout(sheet, header, footer, decimal, blank_rows, encoding)
     if isinstance(path, pd.DataFrame):
         entities = pd.DataFrame(index=[""])
-        table = Table.join("DataFrame", {"": numbered(path)}, {}, entities)
+        table = Table.join("DataFrame", {"": (numbered(path), {})}, {}, entities)
     else:
-        table, entities = _read(path, Layout(sheet, header, footer, decimal, blank_rows), where, categories)
+        table, entities = _read(path, layout, where, categories)
     if table.frame.empty:
         raise InputError(f"{table.source} is empty: it has no trials.")
 
@@ -64,8 +72,20 @@ def read_trials(
     splits = default_groups(entities) if groups is None else as_list(groups)
     splits = list(dict.fromkeys(map(table.find, splits)))
     where, recode, categories = (_by_column(table, option) for option in (where, recode, categories))
-    doubts = prepare(table, list(columns), splits, where, recode, categories)
-    _check_sequences(table, entities, splits, list(categories), warn=groups is None)
+    doubts = _prepare(table, list(columns), splits, where, recode, categories, numbers=decimal is not None)
+    _sort_events(table, doubts)
+    _check_groups(table, entities, splits, list(categories))
+    if groups is None or splits:
+        whole = isinstance(path, pd.DataFrame) and len(path) == len(table.frame)
+        require_one_person(
+            table.frame,
+            splits,
+            table.source,
+            outcome=next((name for name in table.frame if fold(name) == "x"), "x"),
+            inputs=list(columns),
+            chosen=groups is not None,
+            index=path.index if whole and isinstance(path, pd.DataFrame) else None,
+        )
 
     trials = from_frame(table.frame, splits)
     for variable in trials.variables.values():
@@ -73,7 +93,7 @@ def read_trials(
             name = variable.attrs["column"]
             variable.attrs["column"] = table.original[name]
             variable.attrs |= {"doubt": doubts[name]} if name in doubts else {}
-    return trials.assign_attrs(source=table.source)
+    return trials.assign_attrs({"source": table.source} | ({"blank_rows": blank_rows} if blank_rows else {}))
 
 
 def _mapping(option: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
@@ -92,7 +112,8 @@ def _by_column(table: Table, option: dict[str, Any]) -> dict[str, Any]:
 def _read(
     paths: Paths, layout: Layout, where: dict[str, Any], categories: dict[str, Any]
 ) -> tuple[Table, pd.DataFrame]:
-    files = find_files(paths)
+    tables = find_tables(paths)
+    files = {name: path for name, (path, _) in tables.items()}
     source = ", ".join(map(str, as_list(paths)[:3])) + (", ..." if len(as_list(paths)) > 3 else "")
     entities = entity_table(files)
     for name, wanted in where.items():
@@ -108,28 +129,129 @@ def _read(
     if not files:
         raise InputError(f"{source}: `where` leaves no file.")
     entities = in_order(entities, {fold(name): as_list(labels) for name, labels in categories.items()})
-    frames = {name: read_file(files[name], layout) for name in entities.index}
-    return Table.join(source, frames, files, entities), entities
+    files = {name: tables[name][1] for name in entities.index}
+    read = {file: read_file(file, layout) for file in dict.fromkeys(files.values())}
+    return Table.join(source, {name: read[file] for name, file in files.items()}, files, entities), entities
 
 
-def _check_sequences(
-    table: Table, entities: pd.DataFrame, groups: list[str], ordered: list[str], *, warn: bool
-) -> None:
+def _prepare(
+    table: Table,
+    chosen: list[str],
+    groups: list[str],
+    where: dict[str, Any],
+    recode: dict[str, Any],
+    categories: dict[str, Any],
+    *,
+    numbers: bool,
+) -> dict[str, str]:
+    """Applies the options and types the columns. Returns why some are unsafe as a model's input.
+
+    `numbers` says that the user gave a decimal mark, so that 1.10 is a number and not a code.
+    """
+    categories = dict(categories)
+    for name, changes in recode.items():
+        if isinstance(dtype := table.frame[name].dtype, pd.CategoricalDtype) and isinstance(changes, Mapping):
+            categories.setdefault(name, recoded_categories(dtype.categories, changes))
+    settled = {*categories, SOURCE_FILE, *(set(table.entities) - set(recode))}
+
+    keep = _recode_and_select(table, recode, where)
+    doubts = {name: fault for name in table.frame if (fault := table.fault(name, keep))}
+    for name in doubts.keys() & {*chosen, *groups, *categories, "x"}:
+        raise InputError(doubts[name])
+    # Ids and codes are found before rows are dropped, so that "10" is text whether or not "09" is kept.
+    text = [name for name in table.frame if name not in settled and cells.is_text(table.frame[name])]
+    codes = [] if numbers else [name for name in text if cells.looks_like_codes(table.frame[name])]
+    for name in set(groups) & set(text):
+        table.frame[name] = cells.typed_as_ids(table.frame[name])
+    if not keep.all():
+        table.frame = table.frame[keep].copy()
+    for name, labels in categories.items():
+        _fix_categories(table, name, labels)
+
+    for name in (name for name in table.frame if name not in {*settled, *groups}):
+        if name in text:
+            column = table.frame[name]
+            if name in chosen:
+                stays = name in codes and bool(cells.same_number(column))
+            else:
+                stays = name in codes or cells.looks_like_ids(column)
+            table.frame[name] = column = cells.labels(column) if stays else cells.typed(column)
+            if column.dtype == cells.TEXT and (doubt := cells.doubt(column)):
+                doubts.setdefault(name, f"{table.place(name, doubt[0])}: {doubt[1]}")
+        if (twin := f"{table.original[name]}{REPEAT}2") in table.original.values():
+            doubts[name] = (
+                f"{table.source} has two columns named {table.original[name]!r}. "
+                f"Rename one in the file; the second can also be chosen as {twin!r}."
+            )
+        if name in chosen and name in doubts:
+            raise InputError(doubts[name])
+        if name in chosen and table.frame[name].isna().all():
+            raise InputError(f"{table.source}: column {table.original[name]!r} has no values.")
+    return doubts
+
+
+def _recode_and_select(table: Table, recode: dict[str, Any], where: dict[str, Any]) -> np.ndarray:
+    every, meets = np.ones(len(table.frame), bool), {}
+    for name in dict.fromkeys([*recode, *where]):
+        versions = [table.values(name)]
+        if name in recode:
+            table.frame[name] = recoded(versions[0], recode[name])
+            versions.insert(0, table.values(name))
+        if name in where:
+            meets[name] = rows_where(where[name], *versions)
+    sound = np.all([every, *(rows for name, rows in meets.items() if not table.fault(name, every))], axis=0)
+    for name in where:
+        # A file that lacks the column would be left out unseen, unless another condition leaves it out.
+        if fault := table.fault(name, sound):
+            raise InputError(fault)
+    if not (keep := np.all([every, *meets.values()], axis=0)).any():
+        raise InputError(f"{table.source}: no row meets all of where={where}.")
+    return keep
+
+
+def _fix_categories(table: Table, name: str, labels: object) -> None:
+    column, others = categorised(table.values(name), labels)
+    if others.any():
+        row = int(others.argmax())
+        raise InputError(
+            f"{table.place(name, row)}: {str(table.frame[name].iloc[row])!r} is not among the categories "
+            f"{listed(column.categories)}. Add it, map it with `recode`, or drop its rows with `where`."
+        )
+    table.frame[name] = column
+
+
+def _sort_events(table: Table, doubts: dict[str, str]) -> None:
+    """Puts the rows of each BIDS events file in the order of their onsets, which BIDS does not require."""
+    events = [file for file, path in table.paths.items() if path.name.endswith("events.tsv")]
+    name = next((name for name, own in table.original.items() if fold(own) == "onset"), None)
+    if not events or name is None:
+        return
+    frame = table.frame
+    files = frame.get(SOURCE_FILE, pd.Series(events[0], frame.index))
+    onsets = pd.to_numeric(frame[name].astype(object), errors="coerce").where(files.isin(events))
+    unread = (onsets.isna() & frame[name].notna() & files.isin(events)).to_numpy()
+    if unread.any():
+        place = table.place(name, int(unread.argmax()))
+        raise InputError(doubts.get(name, f"{place}: onsets order the events, so they must be numbers."))
+    unsorted = onsets < onsets.groupby(files).cummax()
+    if (unplaced := (onsets.isna() & unsorted.groupby(files).transform("any")).to_numpy()).any():
+        raise InputError(
+            f"{table.place(name, int(unplaced.argmax()))}: the file is not in the order of its onsets and "
+            "this event has none, so its place is unknown. Give it an onset, or sort the file."
+        )
+    if unsorted.any():
+        times = onsets.where(unsorted.groupby(files).transform("any"), 0)
+        table.frame = frame.iloc[np.lexsort((times, pd.factorize(files)[0]))]
+
+
+def _check_groups(table: Table, entities: pd.DataFrame, groups: list[str], ordered: list[str]) -> None:
     frame = table.frame
     for name in groups:
         if (missing := frame[name].isna().to_numpy()).any():
             place = table.place(name, int(missing.argmax()))
             raise InputError(f"{place}: the cell is empty, but the column splits the sequences.")
-        if frame[name].dtype == TEXT and (twin := near_duplicate(frame[name])):
+        if frame[name].dtype == cells.TEXT and (twin := cells.near_duplicate(frame[name])):
             raise InputError(f"{table.place(name, twin[0])}: {twin[1]}")
     if SOURCE_FILE in frame and not set(default_groups(entities)) <= set(groups):
         sequences = frame[list(dict.fromkeys([SOURCE_FILE, *groups]))].drop_duplicates()
         check_joinable(entities, sequences.set_index(SOURCE_FILE, drop=False)[groups], ordered)
-    if warn and not groups:
-        for name in frame:
-            if fold(name) in _SUBJECT_COLUMNS and (count := frame[name].nunique()) > 1:
-                warnings.warn(
-                    f"{table.source} is read as one sequence, though column {name!r} has {count} values. "
-                    f"Give groups=[{name!r}] to start each from the prior, or groups=[] to keep it so.",
-                    stacklevel=3,
-                )

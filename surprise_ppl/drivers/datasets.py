@@ -9,7 +9,10 @@ import xarray as xr
 
 from surprise_ppl.data import fold, from_frame
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.data.parsing import numbered
+from surprise_ppl.data.sequences import require_one_person, require_only_trials
 from surprise_ppl.drivers.plan import Request
+from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
 
 
@@ -40,8 +43,9 @@ def count_trials(arrays: Mapping[str, Any]) -> int:
 
 def as_dataset(request: Request, data: Any) -> xr.Dataset:
     if isinstance(data, pd.DataFrame):
-        # The outer levels of a MultiIndex split the rows into sequences.
-        dataset = from_frame(data, [str(level) for level in data.index.names[:-1] if level is not None])
+        dataset = _from_frame(request, data)
+    elif isinstance(data, pd.Series) and isinstance(data.index, pd.MultiIndex):
+        dataset = _from_frame(request, data.to_frame(request.first_argument))
     elif isinstance(data, xr.Dataset):
         dataset = data
     else:
@@ -52,6 +56,30 @@ def as_dataset(request: Request, data: Any) -> xr.Dataset:
         )
     if empty := [dim for dim, size in dataset.sizes.items() if not size]:
         raise InputError(f"The data are empty: dimension {empty[0]!r} has length 0.")
+    if "source" in dataset.attrs and dataset.attrs.get("blank_rows") != "missing":
+        columns = match_columns(request, dataset)
+        if outcome := columns.get("x", columns.get(request.first_argument)):
+            needs_pairs = PREVIOUS in request.signature and PREVIOUS not in columns
+            require_only_trials(dataset, outcome, needs_pairs=needs_pairs)
+    return dataset
+
+
+def _from_frame(request: Request, frame: pd.DataFrame) -> xr.Dataset:
+    """The outer levels of a MultiIndex split the rows into sequences."""
+    *outer, inner = frame.index.names
+    groups = [f"level_{at}" if name is None else str(name) for at, name in enumerate(outer)]
+    frame = frame.rename_axis([*groups, inner])
+    dataset = from_frame(frame, groups).assign_attrs(source="DataFrame")
+    columns = match_columns(request, dataset)
+    require_one_person(
+        numbered(frame),
+        groups,
+        "The DataFrame",
+        outcome=columns.get("x", columns.get(request.first_argument, "x")),
+        inputs=columns.values(),
+        chosen=bool(groups),
+        index=frame.index,
+    )
     return dataset
 
 

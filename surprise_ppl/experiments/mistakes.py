@@ -19,12 +19,13 @@ from surprise_ppl.experiments.groups import GROUPS, keys_in
 
 _MISTAKES = (InputError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_TABLE_OPTIONS = "columns|groups|where|recode|categories|sheet|header|footer|decimal|blank_rows"
+_TABLE_OPTIONS = "columns|groups|where|recode|categories|sheet|header|footer|decimal|blank_rows|encoding"
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit": "slurm"}
 _SPELLINGS = {
+    r"give read_trials ": "give ",
     rf"`({_TABLE_OPTIONS})`": r"dataset.\1",
     rf"(?<![\w.])({_TABLE_OPTIONS})=": r"dataset.\1=",
-    r"""(reference|engine|dataset\.\w+)=['"]([\w.,]+)['"]""": r"\1=\2",
+    r"""(reference|engine|dataset\.\w+)=['"]([\w.,-]+)['"]""": r"\1=\2",
     r"with `store`": "with job.stream=true",
     r"with sp\.summarise": "with job=summarise",
     r"Use sp\.observe": "Use job=observe",

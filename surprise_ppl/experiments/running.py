@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from surprise_ppl.data import write_netcdf, write_table
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.data.spelling import guard_formulas
+from surprise_ppl.data.writing import guard_formulas
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal

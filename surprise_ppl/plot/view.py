@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.data.names import PADDING, TRIAL
-from surprise_ppl.data.selection import as_list
+from surprise_ppl.data.names import PADDING, TRIAL, as_list
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.plot.angles import period_of
 from surprise_ppl.plot.style import COLOURS, spelt

@@ -1,6 +1,10 @@
 """BIDS events, read back with pandas, the standard library and nilearn."""
 
 import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -185,7 +189,8 @@ def test_one_sequence_to_one_file(result, tmp_path):
         (lambda r: r.drop_attrs(), {}, "which observer and rule"),
         (lambda r: r, {"onset": [1, 2]}, r"shape \(2,\) for 40 trials"),
         (lambda r: r, {"onset": "trial_type"}, "not text"),
-        (lambda r: r, {"onset": "the outcome"}, "trial 5 has no onset"),
+        (lambda r: r, {"onset": np.full(40, np.inf)}, "trial 0 has an infinite onset"),
+        (lambda r: r, {"task": "go-nogo"}, "task='gonogo'"),
         (lambda r: r, {"onset": np.arange(40) % 20}, "trial 20 begins before"),
         (lambda r: r, {"duration": -1}, "negative"),
         (lambda r: r.assign_coords(subject=["a-1", "a_1"]), {}, "would share the BIDS label"),
@@ -196,6 +201,47 @@ def test_mistakes_write_nothing(result, tmp_path, change, options, message):
     with pytest.raises(sp.InputError, match=message):
         sp.write_events(change(result), tmp_path, **options)
     assert not contents(tmp_path)
+
+
+LABELS = ["+reward", "-loss", "+", "'tis", "'+own", 'said "hi"', '"hi" twice', "=1+1", "@SUM(A1)", "a\tb\nc"]
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    onsets = [8, 0, np.nan, 4, 12, 16, 20, 24, 28, 32]
+    table = pd.DataFrame({"onset": onsets, "x": np.arange(10.0), "reward": LABELS, "stim_file": "a.png"})
+    return observe(sp.read_trials(table.assign(Description="text", response_time="slow")))
+
+
+@pytest.mark.parametrize("task", ["reward", "go+nogo", "taskSwitch", "x"])
+def test_labels_tasks_and_onsets_are_kept(awkward, tmp_path, task):
+    [file] = sp.write_events(awkward, tmp_path, duration=0, subject="01", task=task).file.values
+    assert Path(file).name == f"sub-01_task-{task}_events.tsv"
+    events, _ = read(Path(file))
+    order = [1, 2, 3, 0, 4, 5, 6, 7, 8, 9]
+    assert_allclose(events.onset, [0, np.nan, 4, 8, 12, 16, 20, 24, 28, 32])
+    assert_allclose(events.shannon, awkward.shannon[order])
+    written = [*LABELS[:7], "'=1+1", "'@SUM(A1)", r"a\tb\nc"]
+    assert events.reward.tolist() == [written[at] for at in order]
+    assert sp.read_trials(file).reward.values[0].tolist() == events.reward.tolist()
+
+
+def test_the_bids_validator_finds_no_error(result, awkward, tmp_path):
+    sp.write_events(result, tmp_path)
+    sp.write_events(result, tmp_path, desc="smile")
+    sp.write_events(
+        awkward, tmp_path, duration=0, subject="04", session="a", task="b", desc="c", datatype="func"
+    )
+    for datatype in ("func", "eeg", "meg", "ieeg", "nirs", "beh"):
+        options = {"subject": "03", "task": "go+nogo", "run": 1, "datatype": datatype}
+        sp.write_events(awkward, tmp_path, duration=np.nan, **options)
+    sp.write_events(awkward, tmp_path, duration=0, desc="smile", **options)
+    validator = shutil.which("bids-validator-deno", path=Path(sys.executable).parent)
+    run = subprocess.run([validator, tmp_path, "--format", "json"], capture_output=True, check=False)
+    report = json.loads(run.stdout)
+    assert [issue for issue in report["issues"]["issues"] if issue["severity"] == "error"] == []
+    assert "EVENT_ONSET_ORDER" not in {issue["code"] for issue in report["issues"]["issues"]}
+    assert {"01", "02", "03"} <= set(report["summary"]["subjects"])
 
 
 def test_nilearn_builds_a_design_matrix(result, tmp_path):

@@ -72,7 +72,7 @@ def test_where_takes_new_labels_and_merged_ones(table, label, lines):
 
 def test_recode_is_simultaneous_and_can_give_numbers_or_missing_values(table):
     labels = {"low": 0, "high": 1, "high_hit": "1", "button": None}
-    trials = read_trials(table, recode={"x": {1: 2, "2": 1}, "value": labels})
+    trials = read_trials(table, groups=[], recode={"x": {1: 2, "2": 1}, "value": labels})
     assert_array_equal(trials.x, [2, 2, 1, 1])
     assert_array_equal(trials.value, [0, nan, 1, 1])
 
@@ -84,7 +84,7 @@ def test_recode_keeps_a_declared_order():
 
 @pytest.mark.parametrize("given", [[2, 1, 3], ["2", "1", "3"]])
 def test_numbers_as_categories(table, given):
-    codes, categories = encode(read_trials(table, categories={"x": given}).x)
+    codes, categories = encode(read_trials(table, groups=[], categories={"x": given}).x)
     assert_array_equal(codes, [1, 1, 0, 0])
     assert categories == [2, 1, 3]
 
@@ -118,9 +118,53 @@ def test_bad_paths(table, name, message):
         read_trials(table.parent / name)
 
 
-def test_subjects_are_not_silently_one_sequence():
-    with pytest.warns(UserWarning, match=r"groups=\['Subject'\]"):
-        read_trials(pd.DataFrame({"Subject": [1, 2], "x": [1, 2]}))
+def test_a_column_that_one_file_lacks(folder):
+    root = folder({"a.csv": "x,noise,kind\n1,2,tone\n", "b.csv": "x,sd\n3,4\n"})
+    trials = read_trials(root / "*.csv")
+    assert_array_equal(trials.x, [[1], [3]])
+    with pytest.raises(InputError, match=r"b\.csv has no column 'noise'"):
+        encode(trials.noise)
+    with pytest.raises(InputError, match=r"b\.csv has no column 'kind'"):
+        read_trials(root / "*.csv", where={"kind": "tone"})
+    assert read_trials(root / "*.csv", {"s": "noise"}, where={"kind": "tone", "x": 1}).s.item() == 2
+    with pytest.raises(InputError, match=r"c\.csv has no column 'x'"):
+        read_trials(folder({"c.csv": "outcome\n5\n"}) / "*.csv")
+
+
+def test_events_are_in_the_order_of_their_onsets(folder):
+    name = "sub-1/sub-1_task-a_run-{}_events.tsv"
+    root = folder(
+        {name.format(1): "onset\tx\n10\t3\n2\t1\n2\t2\n", name.format(2): "onset\tx\n0\t4\nn/a\t5\n1\t6\n"}
+    )
+    trials = read_trials(root, groups=["subject"])
+    assert trials.x.values.tolist() == [[1, 2, 3, 4, 5, 6]]
+    assert trials.source_row.values.tolist() == [[3, 4, 2, 2, 3, 4]]
+    with pytest.raises(InputError, match=r"line 3.*place is unknown"):
+        read_trials(folder({name.format(2): "onset\tx\n5\t4\nn/a\t5\n1\t6\n"}))
+
+
+def test_recordings_inherit_events(folder):
+    root = folder(
+        {
+            "task-a_events.tsv": 1,
+            "task-a_run-2_events.tsv": 2,
+            "sub-1/func/sub-1_task-a_run-1_echo-1_bold.nii.gz": "",
+            "sub-1/func/sub-1_task-a_run-1_echo-2_bold.nii.gz": "",
+            "sub-1/func/sub-1_task-a_run-2_bold.nii.gz": "",
+            "sub-1/func/sub-1_task-rest_bold.nii.gz": "",
+            "sub-2/func/sub-2_task-a_run-1_bold.nii.gz": "",
+            "sub-2/func/sub-2_task-a_run-1_events.tsv": 3,
+            "sub-2/func/sub-2_task-a_run-2_bold.nii.gz": "",
+            "sub-3/sub-3_task-a_events.tsv": 4,
+            "sub-3/eeg/sub-3_task-a_run-1_eeg.edf": "",
+            "sub-3/eeg/sub-3_task-a_run-2_eeg.edf": "",
+        }
+    )
+    for path in (root, root / "sub-*"):
+        assert read_trials(path).x.squeeze().values.tolist() == [[1, 2], [3, 2], [4, 4]]
+    assert read_trials(root / "sub-1").x.squeeze().values.tolist() == [1, 2]
+    with pytest.raises(InputError, match=r"task-b_events\.tsv may hold the events of 'sub-4'"):
+        read_trials(folder({"task-b_events.tsv": 5, "sub-4/func/notes.txt": ""}))
 
 
 def test_bids_runs_apart_and_joined(folder):

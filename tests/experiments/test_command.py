@@ -157,6 +157,18 @@ def test_table_options_a_fixed_vector_and_labels_that_look_like_markup(command):
     assert_allclose(np.exp(-table.shannon), [2 / 6, 3 / 7, 1 / 8, 1 / 6, 3 / 7])
 
 
+def test_an_encoding_and_rows_between_trials(command):
+    Path("t.csv").write_text("kind,x\n" + "Kreuz,\nTon,é\nKreuz,\nTon,a\n" * 3, encoding="cp1252")
+    line = "observer=transitions rule=bayes dataset=table dataset.path=t.csv"
+    assert "dataset.encoding=cp1252" in command(line, succeeds=False).err
+    line += " dataset.encoding=cp1252"
+    assert "dataset.where=" in command(line, succeeds=False).err
+    command(f"{line} dataset.where.kind=Ton hydra.run.dir=r")
+    assert_allclose(
+        np.exp(-pd.read_table("r/trials.tsv").shannon), [np.nan, 1 / 2, 1 / 2, 2 / 3, 2 / 3, 3 / 4]
+    )
+
+
 def test_an_unknown_variance_gets_the_prior_reference(command):
     assert (
         "reference=prior"

@@ -42,6 +42,7 @@ def run(
     header: int | None,
     footer: int | None,
     decimal: str | None,
+    encoding: str | None = None,
     clip_onset: Any = None,
 ) -> Outcome:
     try:
@@ -76,6 +77,7 @@ def run(
                 header=header,
                 footer=footer,
                 decimal=decimal,
+                encoding=encoding,
             )
     except InputError as error:
         raise InputError(_as_settings(str(error))) from error

@@ -7,7 +7,7 @@ import pandas as pd
 
 from surprise_ppl.data import read_netcdf
 from surprise_ppl.data.atomic import replacing
-from surprise_ppl.data.spelling import guard_formulas
+from surprise_ppl.data.writing import guard_formulas
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.report.boards import boards_of
 from surprise_ppl.experiments.report.page import page

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from surprise_ppl.data.spelling import spell
+from surprise_ppl.data.cells import spell
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.vision.gaze.clips import screen_of
 from surprise_ppl.vision.gaze.clock import check_clock, uncertain_clock

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from surprise_ppl.data.cells import spell
 from surprise_ppl.data.files import find_files
-from surprise_ppl.data.selection import as_list
-from surprise_ppl.data.spelling import spell
+from surprise_ppl.data.names import as_list
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.vision.gaze.screen import Screen
 from surprise_ppl.vision.storing import load_maps

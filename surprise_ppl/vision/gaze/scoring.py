@@ -62,7 +62,7 @@ def score_gaze(
         store: a folder in which to keep the maps that are made from videos.
         progress: called with the number of steps done and the number in all.
         reading: `columns`, `kind`, `time_unit`, `clip_onset`, `video_box` and `pixels_per_degree`, and
-            `read_trials`'s `where`, `recode`, `sheet`, `header`, `footer` and `decimal`.
+            `read_trials`'s `where`, `recode`, `sheet`, `header`, `footer`, `decimal` and `encoding`.
     """
     written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
     ARGUMENT.nonnegative(**asdict(criteria))

@@ -11,11 +11,9 @@ import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import encode, fold, read_trials
-from surprise_ppl.data.cells import near_duplicate
+from surprise_ppl.data.cells import near_duplicate, spell
 from surprise_ppl.data.files import Paths, find_files
-from surprise_ppl.data.names import find_column
-from surprise_ppl.data.spelling import spell
-from surprise_ppl.data.table import SOURCE_ROW
+from surprise_ppl.data.names import SOURCE_ROW, find_column
 from surprise_ppl.errors import InputError, listed, suggest
 
 type GazeTables = Paths | pd.DataFrame | Mapping[str, Paths | pd.DataFrame]
@@ -32,7 +30,7 @@ _NAMES = {
     "event": ("event", "label", "event_type", "type", "trial_type"),
 }
 _REQUIRED = ("time", "x", "y")
-_PASSED_ON = ("where", "recode", "sheet", "header", "footer", "decimal")
+_PASSED_ON = ("where", "recode", "sheet", "header", "footer", "decimal", "encoding")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 _KINDS = ("fixations", "samples")
 
@@ -53,6 +51,7 @@ class Format:
     header: int | None = None
     footer: int | None = None
     decimal: str | None = None
+    encoding: str | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:

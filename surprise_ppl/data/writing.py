@@ -1,15 +1,24 @@
-"""Labelled results as a long table."""
+"""Labelled results as a long table, and that table as tab-separated text."""
 
 import math
-from collections.abc import Hashable
+import re
+from collections.abc import Callable, Hashable
 from itertools import product
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import xarray as xr
 
+from surprise_ppl.data.atomic import replacing
 from surprise_ppl.data.names import PADDING, TRIAL, free_name
+
+# A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe comes first.
+_FORMULA = "'*[=+@-]"
+_ROWS_AT_ONCE = 100_000
 
 
 def to_frame(dataset: xr.Dataset) -> pd.DataFrame:
@@ -57,3 +66,46 @@ def _before_padding(values: np.ndarray, attrs: dict[Hashable, Any]) -> Any:
     except TypeError, OverflowError:
         return values
     return restored if restored.isna().any() else restored.to_numpy()
+
+
+def write_table(dataset: xr.Dataset, path: str | PathLike[str]) -> None:
+    """Writes `to_frame(dataset)` as UTF-8 TSV, with `n/a` where missing and floats that read back exactly."""
+    write_frame(to_frame(dataset), path, _text_cell)
+
+
+def write_frame(frame: pd.DataFrame, path: str | PathLike[str], text_cell: Callable[[str], str]) -> None:
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(("\t".join(map(text_cell, frame.columns)) + "\n").encode())
+        for start in range(0, len(frame), _ROWS_AT_ONCE):
+            # Arrow's own CSV writer quotes every label or none, and pandas' is ten times slower.
+            cells = [
+                _cells(column, text_cell) for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items()
+            ]
+            lines = pc.binary_join_element_wise(*cells, "\t", null_handling="replace", null_replacement="n/a")
+            file.write(("\n".join(lines.to_pylist()) + "\n").encode())
+
+
+def _cells(column: pd.Series, text_cell: Callable[[str], str]) -> pa.Array:
+    if column.dtype.kind in "iuf":
+        return pc.cast(pa.array(column, from_pandas=True), pa.string())
+    positions, distinct = pd.factorize(
+        column.map(str, na_action="ignore") if column.dtype == object else column
+    )
+    return pa.array(map(text_cell, map(str, distinct)), pa.string()).take(
+        pa.array(positions, mask=positions < 0)
+    )
+
+
+def _text_cell(text: str) -> str:
+    text = guard_formula(text)
+    return '"' + text.replace('"', '""') + '"' if any(mark in text for mark in '\t\n\r"') else text
+
+
+def guard_formula(text: str) -> str:
+    return "'" + text if re.match(_FORMULA, text) else text
+
+
+def guard_formulas(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with all its text guarded, headings included."""
+    cells = table.replace(f"^({_FORMULA})", r"'\1", regex=True)
+    return cells.rename(columns=lambda name: guard_formula(str(name)))

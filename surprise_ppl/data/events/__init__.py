@@ -1,1 +1,0 @@
-"""A result's outputs as BIDS events files, each with a sidecar."""
