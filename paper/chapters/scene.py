@@ -15,8 +15,7 @@ from paper.desk import Desk
 from surprise_ppl.experiments.claims import Interval
 from surprise_ppl.experiments.jobs.gaze import USUAL_BLURS
 from surprise_ppl.plot.style import COLOURS, GREY, drawing
-from surprise_ppl.vision.gaze.intervals import resampled_clips
-from surprise_ppl.vision.gaze.shuffled import blurs_leaving_out, shuffled_auc
+from surprise_ppl.vision.gaze.metrics import blurs_leaving_out, resampled_clips, shuffled_auc
 
 _MODELS = ["scene", "scene_shannon", "scene_no_surprise", "scene_filters", "frame_difference"]
 _RESAMPLES = 2000

@@ -9,13 +9,12 @@ import xarray as xr
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.vision import Layout, surprise_maps
-from surprise_ppl.vision.gaze.clips import Clip, find_clips
-from surprise_ppl.vision.gaze.landings import Criteria, Landings, find_landings
-from surprise_ppl.vision.gaze.screen import cells_at
-from surprise_ppl.vision.gaze.showing import showing
-from surprise_ppl.vision.gaze.shuffled import outranked
+from surprise_ppl.vision.gaze.clips import Clip, find_clips, showing
+from surprise_ppl.vision.gaze.metrics import outranked
+from surprise_ppl.vision.gaze.recordings import cells_at
+from surprise_ppl.vision.gaze.saccades import Criteria, Landings, find_landings
 from surprise_ppl.vision.gaze.tables import Format, read_gaze, rows_by_clip
-from surprise_ppl.vision.models.base import MapModel, Mapper
+from surprise_ppl.vision.models import MapModel, Mapper
 from surprise_ppl.vision.scene import (
     Dinov2,
     Filters,
@@ -27,9 +26,8 @@ from surprise_ppl.vision.scene import (
     Shared,
     SmileBelief,
 )
-from surprise_ppl.vision.scene.appearance import Appearance, scored
-from surprise_ppl.vision.scene.pictures import pooled
-from surprise_ppl.vision.scene.tracking import Tracker
+from surprise_ppl.vision.scene.features import pooled
+from surprise_ppl.vision.scene.model import Appearance, Tracker, scored
 
 # Of each candidate's own weight of change. The last leaves, in effect, change alone.
 FACTORS = (0, 0.25, 0.5, 1, 2, 4, 1e4)

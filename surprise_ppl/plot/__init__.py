@@ -3,11 +3,15 @@
 import sys
 from types import ModuleType
 
-from surprise_ppl.plot.against_delta import plot_against_delta
-from surprise_ppl.plot.behaviour import plot_learning_rates, plot_responses
-from surprise_ppl.plot.fits import plot_comparison, plot_fit, plot_recovery
+from surprise_ppl.plot.fits import (
+    plot_comparison,
+    plot_fit,
+    plot_learning_rates,
+    plot_recovery,
+    plot_responses,
+)
 from surprise_ppl.plot.gaze import plot_gaze, plot_gaze_agreement, plot_gaze_clips
-from surprise_ppl.plot.scores import plot_scores
+from surprise_ppl.plot.scores import plot_against_delta, plot_scores
 from surprise_ppl.plot.trials import plot_trials
 
 __all__ = [

@@ -1,20 +1,31 @@
-"""Figures of a fit, of a comparison of fits, and of their recovery."""
+"""Figures of fits, their comparison and recovery, simulated responses, and MCMC draws."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import cycle
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from surprise_ppl.data import encode
+from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.plot.selection import WINDOW, first_sequence
 from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing, literal, spelt
 
 _MOST_LABELS = 50
 _PANELS_ACROSS = 4
 _INTERVAL = (0.05, 0.5, 0.95)
+
+_MARKERS = "os^vDP"
+_CURVES = {"by_error": "size of the error, in the outcome's unit", "by_change": "trials since a change"}
+
+PLOTS = ("trace", "rank", "prior_posterior")
+_MOST_ELEMENTS = 12  # of each site
 
 
 def plot_fit(
@@ -132,3 +143,81 @@ def _confusion(axes: Axes, shares: xr.DataArray) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="predicted best by", ylabel="simulated from")
     axes.set_title("share of subjects", loc="left", fontsize=8)
+
+
+def plot_responses(
+    sources: xr.Dataset | Mapping[str, xr.Dataset],
+    *,
+    outcome: str | None = "x",
+    path: Destination = None,
+    **sequence: Any,
+) -> Figure:
+    """Each data set's `response` in one sequence, by default the first, over the first set's outcomes.
+
+    Give `outcome=None` if responses are not on the outcomes' scale.
+    """
+    named = {"response": sources} if isinstance(sources, xr.Dataset) else sources
+    for name, data in named.items():
+        if "response" not in data:
+            raise InputError(f"The data set {name!r} has no variable 'response'.")
+    with drawing((8, 3), path) as figure:
+        axes = figure.subplots()
+        for number, ((name, data), colour) in enumerate(zip(named.items(), cycle(COLOURS), strict=False)):
+            position = first_sequence(data, [str(d) for d in data["response"].dims if d != TRIAL], sequence)
+            shown = data.isel({**position, TRIAL: slice(WINDOW)})
+            values, labels = encode(shown["response"])
+            if number == 0:
+                place = ", ".join(f"{dim} {spelt(shown[dim].item())}" for dim in position)
+                axes.set_title(literal(place), loc="left", fontsize=9)
+                if outcome in shown and shown[outcome].ndim == 1:
+                    axes.plot(shown[TRIAL], encode(shown[outcome])[0], "x", color=GREY, ms=3, label="outcome")
+                if labels:
+                    axes.set_yticks(range(len(labels)), [literal(spelt(label)) for label in labels])
+            axes.plot(shown[TRIAL], values, ".-", color=colour, linewidth=0.8, ms=3, label=literal(name))
+        axes.set(xlabel="trial", ylabel="response")
+        add_legend(axes)
+    return figure
+
+
+def plot_learning_rates(rates: xr.Dataset, *, path: Destination = None) -> Figure:
+    """What `sp.learning_rates` found, with standard errors over subjects. The first source is in black."""
+    curves = [name for name in _CURVES if name in rates]
+    with drawing((1.5 + 3.4 * len(curves), 3), path) as figure:
+        panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+        for axes, name in zip(panels, curves, strict=True):
+            styles = zip(["black", *COLOURS * len(rates["source"])], cycle(_MARKERS), strict=False)
+            for source, (colour, marker) in zip(rates["source"].values, styles, strict=False):
+                own = rates.sel(source=source)
+                line = {
+                    "color": colour,
+                    "marker": marker,
+                    "ms": 3.5,
+                    "linewidth": 1,
+                    "label": literal(source),
+                }
+                axes.errorbar(own[own[name].dims[0]], own[name], own[f"{name}_se"], **line)
+            axes.set_xlabel(_CURVES[name])
+        panels[0].set_ylabel("learning rate: change in report / error")
+        add_legend(panels[-1])
+    return figure
+
+
+def plot_draws(tree: xr.DataTree, kind: str, path: Path) -> None:
+    """Saves `arviz.plot_<kind>`. Of a large site it shows the first elements."""
+    import arviz
+    from matplotlib import pyplot
+
+    posterior = tree["posterior"].to_dataset()
+    coords: dict[Hashable, Any] = {}
+    for site in posterior.values():
+        dims = site.dims[2:]
+        if math.prod(site.shape[2:]) > _MOST_ELEMENTS:
+            coords |= {
+                dim: site[dim].values[: max(int(_MOST_ELEMENTS ** (1 / len(dims))), 1)] for dim in dims
+            }
+    collection = getattr(arviz, f"plot_{kind}")(tree, coords=coords, backend="matplotlib")
+    figure = collection.viz["figure"].item()
+    try:
+        figure.savefig(path, dpi=120, bbox_inches="tight")
+    finally:
+        pyplot.close(figure)

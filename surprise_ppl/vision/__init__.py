@@ -1,26 +1,29 @@
 """Surprise maps of video, and their scores against gaze."""
 
 import importlib
+from types import ModuleType
 from typing import Any
+
+from surprise_ppl.errors import InputError
 
 # Each name is imported on first use, from its module under this package.
 _HOMES = {
-    "GazeWarning": "gaze.units",
-    "IttiBaldi": "models.itti_baldi",
-    "Layout": "models.base",
-    "MODELS": "models.registry",
-    "MapModel": "models.base",
-    "OtherObservers": "gaze.ceiling",
-    "Outlier": "models.itti_baldi",
+    "GazeWarning": "gaze.recordings",
+    "IttiBaldi": "itti_baldi",
+    "Layout": "models",
+    "MODELS": "models",
+    "MapModel": "models",
+    "OtherObservers": "gaze.other_observers",
+    "Outlier": "itti_baldi",
     "Scene": "scene",
-    "contact_sheet": "viewing",
+    "contact_sheet": "overlays",
     "demo_clip": "demo",
     "detect_saccades": "gaze.saccades",
-    "load_maps": "storing",
+    "load_maps": "maps",
     "score_gaze": "gaze.scoring",
     "surprise_maps": "maps",
-    "time_course": "course",
-    "write_overlay": "viewing",
+    "time_course": "maps",
+    "write_overlay": "overlays",
 }
 
 __all__ = list(_HOMES)
@@ -34,3 +37,18 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class MissingExtraError(InputError, ModuleNotFoundError):
+    """Something that the user can put right by installing the extra."""
+
+
+def require(library: str) -> ModuleType:
+    """The library, or else an error that says how to install it."""
+    try:
+        return importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs the package {library.partition('.')[0]!r}, from the vision extra. Install it with "
+            "`pip install 'surprise-ppl[vision]'`, or with `uv sync --extra vision` in a checkout."
+        ) from error

@@ -1,26 +1,42 @@
-"""From a video to labelled maps."""
+"""Making the maps of a video, storing them, and reducing them to a time course."""
 
+import math
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, is_dataclass
+from numbers import Real
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from surprise_ppl.errors import InputError
-from surprise_ppl.vision.grid import blurred, cell_centres, check_blur, layout_of
-from surprise_ppl.vision.models.base import Layout, MapModel
-from surprise_ppl.vision.models.registry import by_label, resolve
-from surprise_ppl.vision.storing import in_memory, on_disk
-from surprise_ppl.vision.video.base import Video
-from surprise_ppl.vision.video.chunks import chunks
-from surprise_ppl.vision.video.opening import open_video, require_other_file
+from surprise_ppl.data.netcdf import filling_netcdf, read_netcdf
+from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.vision.models import (
+    Layout,
+    MapModel,
+    blurred,
+    by_label,
+    cell_centres,
+    check_blur,
+    layout_of,
+    resolve,
+)
+from surprise_ppl.vision.video import Video, chunks, open_video, require_other_file
 
 type Model = str | MapModel
 type Progress = Callable[[int, int], None]
+
+type Label = Callable[[np.ndarray], xr.DataArray]  # labels values whose first axis is the frame
+
+_BLOCK_FRAMES = 256
+
+_STATISTICS = ("mean", "max")
+_SHORTEST_INTERVAL = 0.001
 
 
 def surprise_maps(
@@ -143,3 +159,111 @@ class _Run:
         dims = (*leading, "frame", "y", "x")
         name = "maps" if self._several else first.name
         return xr.DataArray(np.moveaxis(values, 0, len(leading)), coords, dims, name, attrs)
+
+
+def frame_blocks(count: int) -> Iterator[slice]:
+    """Runs of frames that are short enough to hold in memory."""
+    return (slice(start, min(start + _BLOCK_FRAMES, count)) for start in range(0, count, _BLOCK_FRAMES))
+
+
+def in_memory(pieces: Iterable[np.ndarray], label: Label) -> xr.DataArray:
+    return label(np.concatenate(list(pieces)))
+
+
+def on_disk(pieces: Iterable[np.ndarray], label: Label, store: str | PathLike[str]) -> xr.DataArray:
+    """Only decoding tells how many frames there are, so maps wait in a nameless file until it ends."""
+    path = Path(store).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: store must name a file in a folder that exists.")
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        count = 0
+        for piece in pieces:
+            spool.write(piece.tobytes())
+            count += len(piece)
+        spool.seek(0)
+        blank = label(np.broadcast_to(np.float32(np.nan), (count, *piece.shape[1:])))
+        axis = blank.dims.index("frame")
+        with filling_netcdf(blank.to_dataset(), path, np.float32) as variables:
+            for frames in frame_blocks(count):
+                data = spool.read((frames.stop - frames.start) * piece[0].nbytes)
+                block = np.frombuffer(data, np.float32).reshape(-1, *piece.shape[1:])
+                variables[str(blank.name)][*[slice(None)] * axis, frames] = np.moveaxis(block, 0, axis)
+    return load_maps(path)
+
+
+def load_maps(path: str | PathLike[str]) -> xr.DataArray:
+    """The maps that `surprise_maps(..., store=path)` wrote. Values are read only when they are used."""
+    dataset = read_netcdf(path, lazy=True)
+    found = [array for array in dataset.data_vars.values() if {"frame", "y", "x"} <= set(array.dims)]
+    if len(found) != 1:
+        dataset.close()
+        raise InputError(f"{path} does not hold one array of maps, with dimensions frame, y and x.")
+    found[0].set_close(dataset.close)
+    return found[0]
+
+
+def time_course(maps: xr.DataArray, statistic: str = "mean", interval: float | None = None) -> xr.DataArray:
+    """The mean or the maximum of each map. Maps on disk are read a few at a time.
+
+    With an `interval` in seconds, such as a scanner's repetition time, the result is the average over
+    each interval from time zero, in which a frame counts for as long as it is on the screen.
+    """
+    check_maps(maps)
+    if statistic not in _STATISTICS:
+        raise InputError(f"There is no statistic {statistic!r}. {suggest(statistic, _STATISTICS)}")
+    if interval is not None:
+        check_interval(interval)
+    blocks = (maps.isel(frame=frames).astype(float) for frames in frame_blocks(maps.sizes["frame"]))
+    course = xr.concat([getattr(block, statistic)(("y", "x")) for block in blocks], "frame")
+    course = course.assign_attrs(maps.attrs)
+    return course if interval is None else resampled(course, interval)
+
+
+def combined(values: xr.DataArray) -> xr.DataArray:
+    """The mean of the channels, if they are apart."""
+    return values.mean("channel", keep_attrs=True) if "channel" in values.dims else values
+
+
+def check_maps(maps: Any) -> None:
+    if not (
+        isinstance(maps, xr.DataArray) and {"frame", "y", "x"} <= set(maps.dims) and "time" in maps.coords
+    ):
+        raise InputError(
+            "Expected maps from surprise_maps: a DataArray (frame, y, x) with a time coordinate."
+        )
+    if not maps.sizes["frame"]:
+        raise InputError("These maps have no frames.")
+
+
+def check_interval(interval: Any) -> None:
+    if not (isinstance(interval, Real) and _SHORTEST_INTERVAL <= float(interval) < math.inf):
+        raise InputError(f"interval must be in seconds, and at least {_SHORTEST_INTERVAL}, not {interval!r}.")
+
+
+def frame_edges(course: xr.DataArray) -> np.ndarray:
+    """When each frame appears, and when the last one goes."""
+    onsets = course["time"].values
+    whole = course["frame"].values[-1] == course.attrs.get("frames", 0) - 1
+    return np.append(
+        onsets, course.attrs["duration"] if whole else onsets[-1] + 1 / course.attrs["frame_rate"]
+    )
+
+
+def resampled(course: xr.DataArray, interval: float) -> xr.DataArray:
+    shown = frame_edges(course)
+    first, last = math.floor(shown[0] / interval + 1e-6), math.ceil(shown[-1] / interval - 1e-6)
+    starts = interval * np.arange(first, max(last, first + 1))
+    edges = np.clip([*starts, math.inf], shown[0], shown[-1])
+
+    def averages(values: np.ndarray) -> np.ndarray:
+        area = np.append(0, np.cumsum(values * np.diff(shown)))
+        return np.diff(np.interp(edges, shown, area)) / np.diff(edges)
+
+    means = xr.apply_ufunc(
+        averages,
+        course.drop_vars("time"),
+        input_core_dims=[["frame"]],
+        output_core_dims=[["time"]],
+        vectorize=True,
+    )
+    return means.assign_coords(time=("time", starts.round(9), {"units": "s"})).assign_attrs(course.attrs)

@@ -9,7 +9,7 @@ from scipy.special import gammaln
 
 import surprise_ppl as sp
 from benchmarks import numpy_video
-from surprise_ppl.vision.video.opening import open_video
+from surprise_ppl.vision.video import open_video
 
 PATCH, PATCH_CELLS = np.s_[208:272, 288:352], np.s_[..., 13:17, 18:22]
 ONSET = 12

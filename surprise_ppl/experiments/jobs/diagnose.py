@@ -11,8 +11,8 @@ from surprise_ppl.errors import InputError, listed
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.jobs import Outcome
 from surprise_ppl.experiments.study.study import Study
-from surprise_ppl.plot.draws import PLOTS, plot_draws
-from surprise_ppl.plot.view import first_sequence
+from surprise_ppl.plot.fits import PLOTS, plot_draws
+from surprise_ppl.plot.selection import first_sequence
 from surprise_ppl.sampling.beliefs.check import check_engine
 from surprise_ppl.sampling.beliefs.draws import belief_draws
 

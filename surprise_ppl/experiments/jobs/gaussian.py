@@ -9,7 +9,7 @@ from surprise_ppl.experiments import claims
 from surprise_ppl.experiments.jobs import Outcome, Workplace
 from surprise_ppl.experiments.poster import jumps, one_trial
 from surprise_ppl.experiments.seeds import Seeds
-from surprise_ppl.plot.replications import gaussian as figures
+from surprise_ppl.plot import replications as figures
 
 _MOST_TRIALS = 10**7
 _MOST_RATES = 10**4

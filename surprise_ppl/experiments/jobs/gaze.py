@@ -12,7 +12,7 @@ from surprise_ppl.experiments.groups import keys_in
 from surprise_ppl.experiments.jobs import Outcome, Workplace
 from surprise_ppl.plot.gaze import plot_gaze, plot_gaze_agreement, plot_gaze_clips, ranked
 from surprise_ppl.vision.gaze.clips import find_clips
-from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS
+from surprise_ppl.vision.gaze.other_observers import OTHER_OBSERVERS
 from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, score_gaze
 
 USUAL_BLURS = [0, 0.5, 1, 2, 3, 4]

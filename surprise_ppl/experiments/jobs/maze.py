@@ -17,7 +17,7 @@ from surprise_ppl.experiments.poster.maze_claims import BAYES, CONSTANT_EM, EM
 from surprise_ppl.experiments.poster.maze_runs import SUSTAINED, TARGET, Mazes, follow, tune_em, tune_smile
 from surprise_ppl.experiments.poster.online_em import Settings
 from surprise_ppl.experiments.seeds import Seeds
-from surprise_ppl.plot.replications import maze as figures
+from surprise_ppl.plot import replications as figures
 from surprise_ppl.rules import Bayes, Rule, SMiLe
 
 _MOST_TRIALS = 200_000

@@ -16,8 +16,7 @@ from surprise_ppl.experiments.results.summaries import headline, pooled, scores_
 from surprise_ppl.experiments.saving import Writer
 from surprise_ppl.experiments.study.scoring import is_angle, true_site
 from surprise_ppl.experiments.study.study import Study
-from surprise_ppl.plot.angles import period_of
-from surprise_ppl.plot.view import WINDOW, outer_dims
+from surprise_ppl.plot.selection import WINDOW, outer_dims, period_of
 
 
 def run(study: Study, stream: bool = False) -> Outcome:

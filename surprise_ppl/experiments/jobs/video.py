@@ -12,13 +12,18 @@ from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.jobs import Outcome, Workplace
 from surprise_ppl.experiments.saving import RESULTS, Writer
-from surprise_ppl.vision.course import check_interval, combined, frame_edges, resampled, time_course
+from surprise_ppl.vision import require
 from surprise_ppl.vision.demo import demo_clip
-from surprise_ppl.vision.extra import require
-from surprise_ppl.vision.maps import surprise_maps
-from surprise_ppl.vision.models.base import MapModel
-from surprise_ppl.vision.models.registry import model_class
-from surprise_ppl.vision.viewing import contact_sheet, write_overlay
+from surprise_ppl.vision.maps import (
+    check_interval,
+    combined,
+    frame_edges,
+    resampled,
+    surprise_maps,
+    time_course,
+)
+from surprise_ppl.vision.models import MapModel, model_class
+from surprise_ppl.vision.overlays import contact_sheet, write_overlay
 
 _DEMONSTRATION = (
     "This was a generated clip: a ball at 1 s, a blinking lamp at 2.5 s, a cut at 4 s, a red disc at 5 s "

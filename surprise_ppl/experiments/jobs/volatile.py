@@ -13,7 +13,7 @@ from surprise_ppl.experiments.jobs import Outcome, Workplace
 from surprise_ppl.experiments.seeds import Seeds
 from surprise_ppl.experiments.volatile.cells import LEVEL, SEED, Row
 from surprise_ppl.experiments.volatile.learners import TUNED, filter_errors, filter_name, tune
-from surprise_ppl.plot.replications.volatile import plot_volatile
+from surprise_ppl.plot.replications import plot_volatile
 
 LEARNER, CELL = "learner", "cell"
 _RARE = 0.002  # a lower hazard needs ten times the trials to show enough changes

@@ -11,8 +11,7 @@ from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
 from surprise_ppl.drivers.totals import COUNTED, MSE
 from surprise_ppl.experiments.results.blocks import blocks
-from surprise_ppl.plot.angles import period_of
-from surprise_ppl.plot.view import outer_dims
+from surprise_ppl.plot.selection import outer_dims, period_of
 from surprise_ppl.tasks import truths
 
 LOG_SCORE = "log_score"

@@ -8,12 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.vision.gaze.recordings import Recording
-from surprise_ppl.vision.gaze.screen import Screen, cells_at
+from surprise_ppl.vision.gaze.recordings import Recording, Screen, cells_at
 from surprise_ppl.vision.gaze.tables import Format
 
 if TYPE_CHECKING:
-    from surprise_ppl.vision.gaze.landings import Landings
+    from surprise_ppl.vision.gaze.saccades import Landings
 
 _MOST_OUTSIDE = 0.5  # the share of a clip's gaze that may lie outside its time
 _JITTER = 0.1  # seconds by which the clocks of a tracker and a display may differ

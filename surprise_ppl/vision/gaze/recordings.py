@@ -1,16 +1,21 @@
-"""A clip's gaze as one recording for each viewing, with a count of the rows that were of no use."""
+"""A clip's gaze as one recording for each viewing, in the video's pixels."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT, is_finite
-from surprise_ppl.errors import InputError
-from surprise_ppl.vision.gaze.screen import Screen
+from surprise_ppl.errors import InputError, listed
 from surprise_ppl.vision.gaze.tables import Format, place_of
-from surprise_ppl.vision.gaze.units import in_video_pixels
+from surprise_ppl.vision.video import open_video
+
+STANDARD_GRID = (30, 40)
+_SAME_LENGTH = 0.1  # s
 
 MISSING, REPEATED, OTHER_EVENT = "missing a value", "repeated", "not a fixation"
 _VIEWING = ["observer", "viewing", "source"]
@@ -19,6 +24,67 @@ _LONGEST_SACCADE = 0.1  # s; gaze is taken to stay where it was over a gap this 
 _FIXATION = r"(?i)\be?fix(?:a|ations?)?\b"
 _LOST = (0, -1)  # trackers write these for both coordinates of a sample that they lost
 _MOST_STEPS_BACK = 0.25  # in a table that is in order of time
+
+_MOST_OFF_THE_FRAME = 0.25
+_FEWEST_TO_JUDGE = 20  # rows
+# How far across and down the frame nearly all gaze reaches, if its units are wrong, or may be.
+_CORNER, _QUADRANT = 0.15, 0.55
+_BOX = "video_box=(left, top, width, height), the video's place in the gaze's own units"
+
+
+@dataclass(frozen=True)
+class Screen:
+    width: float  # pixels
+    height: float
+    duration: float  # seconds from the start of playback to the end of the last frame
+    start: float = 0  # when the first frame appears, which is later than 0 if the sound begins first
+
+    @classmethod
+    def of_video(cls, video: Any) -> Self:
+        opened = open_video(video)
+        start = float(next(opened.frames([])).time)
+        end = round(start + opened.expected_frames / opened.frame_rate, 6)
+        return cls(opened.width, opened.height, end, max(start, 0))
+
+    @classmethod
+    def of_maps(cls, maps: xr.DataArray, place: str) -> Self:
+        if missing := [name for name in ("width", "height", "duration") if name not in maps.attrs]:
+            raise InputError(
+                f"{place} lack the attributes {listed(missing)}. Maps need the video's width and height "
+                "in pixels, and its duration in seconds."
+            )
+        width, height, duration = (float(maps.attrs[name]) for name in ("width", "height", "duration"))
+        return cls(width, height, duration, max(float(maps.attrs.get("start", 0)), 0))
+
+    def __str__(self) -> str:
+        return f"{self.width:g}×{self.height:g} pixels and {self.duration:g} s"
+
+    def matches(self, other: Self) -> bool:
+        same_size = (self.width, self.height) == (other.width, other.height)
+        return same_size and abs(self.duration - other.duration) < _SAME_LENGTH
+
+    @property
+    def cell(self) -> float:
+        """The side, in pixels, of a square 1/1200 of the frame: lengths in it suit any grid or video."""
+        return float(np.sqrt(self.width * self.height / np.prod(STANDARD_GRID)))
+
+    def spacing(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The height and width, in pixels, of a cell of maps whose last axes have this shape."""
+        return np.array([self.height, self.width]) / shape[-2:]
+
+    def contains(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (x >= 0) & (x <= self.width) & (y >= 0) & (y <= self.height)
+
+    def relative(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """(point, 2): how far down and across the frame."""
+        return np.stack([y / self.height, x / self.width], axis=-1)
+
+
+def cells_at(relative: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The flat index of the cell under each point. The far edges belong to the last cells."""
+    # Rounding first keeps a point on a boundary, such as 24/240 of 30 rows, in the cell that it starts.
+    rows, columns = np.round(relative * shape[-2:], 9).astype(int).T
+    return np.ravel_multi_index((rows, columns), shape[-2:], mode="clip")
 
 
 @dataclass(frozen=True)
@@ -104,3 +170,50 @@ def _require_one_viewing(rows: pd.DataFrame, in_order: bool) -> None:
         "them apart with columns={'observer': ...}, {'clip': ...} or {'viewing': ...}, "
         "or choose rows with `where`."
     )
+
+
+class GazeWarning(UserWarning):
+    """Some gaze was left out, or may not be what it was taken for."""
+
+
+def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Format) -> pd.DataFrame:
+    """The rows of one clip, none with a missing value, checked against the clip's size."""
+    place = f"{rows['source'].iloc[0]}: gaze on {clip!r} ({screen})"
+    x, y = rows["x"].to_numpy(), rows["y"].to_numpy()
+    (left, right), (top, bottom) = np.quantile([x, y], [0.01, 0.99], axis=1).T
+    place += f" spans x = {left:.4g} to {right:.4g} and y = {top:.4g} to {bottom:.4g}"
+    furthest, reach = max(right, bottom), max(right / screen.width, bottom / screen.height)
+    if (box := written.for_clip("video_box", clip)) is not None:
+        left, top, width, height = _box(box)
+        x, y = (x - left) * screen.width / width, (y - top) * screen.height / height
+    if (share := 1 - screen.contains(x, y).mean()) > _MOST_OFF_THE_FRAME:
+        fix = f"Check {_BOX}." if box is not None else f"For screen pixels or degrees, give {_BOX}."
+        raise InputError(
+            f"{place}, so {share:.0%} of it is outside the frame, whose origin is its top left. {fix}"
+        )
+    if box is None:
+        _check_reach(furthest, reach, len(x), place)
+    return rows.assign(x=x, y=y)
+
+
+def _check_reach(furthest: float, reach: float, count: int, place: str) -> None:
+    if furthest < 2:
+        raise InputError(f"{place}, which cannot be pixels. For fractions, give video_box=(0, 0, 1, 1).")
+    if count >= _FEWEST_TO_JUDGE and reach < _QUADRANT:
+        doubt = (
+            f"{place}, only the top left of the frame. It may be in degrees, in percent, or in pixels of "
+            f"another size. Give {_BOX}, even if those are its pixels."
+        )
+        if reach < _CORNER:
+            raise InputError(doubt)
+        warnings.warn(doubt, GazeWarning, stacklevel=2)
+
+
+def _box(box: object) -> np.ndarray:
+    try:
+        sides = np.asarray(box, float)
+    except TypeError, ValueError:
+        sides = np.empty(0)
+    if sides.shape != (4,) or not np.isfinite(sides).all() or not sides[2:].all():
+        raise InputError(f"`video_box` must be four numbers, (left, top, width, height), not {box!r}.")
+    return sides

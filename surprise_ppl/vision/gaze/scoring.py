@@ -16,16 +16,14 @@ import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.vision.gaze.clips import Clip, find_clips
+from surprise_ppl.vision.gaze.clips import Clip, choose_models, find_clips, map_videos, showing
 from surprise_ppl.vision.gaze.clock import check_clock_against_maps
-from surprise_ppl.vision.gaze.intervals import label_scores
-from surprise_ppl.vision.gaze.landings import FATES, FAULTS, NO_MAPS, Criteria, Landings, find_landings
-from surprise_ppl.vision.gaze.others import OTHER_OBSERVERS, agreement_weights
-from surprise_ppl.vision.gaze.showing import choose_models, map_videos, showing
+from surprise_ppl.vision.gaze.metrics import label_scores, tally
+from surprise_ppl.vision.gaze.other_observers import OTHER_OBSERVERS, agreement_weights
+from surprise_ppl.vision.gaze.recordings import GazeWarning
+from surprise_ppl.vision.gaze.saccades import FATES, FAULTS, NO_MAPS, Criteria, Landings, find_landings
 from surprise_ppl.vision.gaze.tables import Format, GazeTables, read_gaze, rows_by_clip
-from surprise_ppl.vision.gaze.tallies import tally
-from surprise_ppl.vision.gaze.units import GazeWarning
-from surprise_ppl.vision.grid import check_blur
+from surprise_ppl.vision.models import check_blur
 
 FEWEST_TO_CHOOSE_BLUR = 3  # clips: one left out, and two for a shuffled AUC
 _LARGEST_PANEL, _MOST_RESAMPLES = 200, 20_000

@@ -1,4 +1,4 @@
-"""Ways to describe each patch of a picture by a vector."""
+"""Features, which describe each patch of a picture by a vector, and operations on pictures."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,14 +10,11 @@ from os import PathLike
 import numpy as np
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.vision.extra import require
-from surprise_ppl.vision.models.base import Layout
-from surprise_ppl.vision.scene.pictures import shrunk
-from surprise_ppl.vision.scene.settings import check_ranges
-from surprise_ppl.vision.scene.transformer import PATCH, Transformer
-from surprise_ppl.vision.scene.weights import load_weights
-from surprise_ppl.vision.video.base import Size
-from surprise_ppl.vision.video.chunks import CHUNK_FRAMES
+from surprise_ppl.vision import require
+from surprise_ppl.vision.models import Layout, blurred
+from surprise_ppl.vision.scene.dinov2 import PATCH, Transformer, load_weights
+from surprise_ppl.vision.scene.observers import check_ranges
+from surprise_ppl.vision.video import CHUNK_FRAMES, Size
 
 # From a (height, width, 3) uint8 RGB picture to (rows, columns, dimensions) vectors that tile it.
 type Describer = Callable[[np.ndarray], np.ndarray]
@@ -146,3 +143,29 @@ def _edge_energies(lab: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     x, y = across[..., 0], down[..., 0]
     oriented = np.stack([x, y, (x + y) / 2**0.5, (x - y) / 2**0.5], axis=-1)
     return np.abs(oriented), np.hypot(across[..., 1:], down[..., 1:])
+
+
+def shrunk(picture: np.ndarray, size: Size) -> np.ndarray:
+    """Each new pixel is the mean of the area that it covers."""
+    cv2 = require("cv2")
+    return cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+
+
+def with_inner_edges(values: np.ndarray, margin: int) -> np.ndarray:
+    """The outer rings take the values just inside them."""
+    inner = values[margin : values.shape[0] - margin, margin : values.shape[1] - margin]
+    return np.pad(inner, margin, "edge")
+
+
+def displaced(values: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """What lies at each place plus its (x, y) shift. Past the edge, that is the edge's value."""
+    cv2 = require("cv2")
+    mode = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
+    return cv2.remap(values, shift, None, mode, borderMode=cv2.BORDER_REPLICATE)
+
+
+def pooled(maps: np.ndarray, field: float, aspect: float) -> np.ndarray:
+    """A round Gaussian mean over the last two axes, whose σ is `field` times √(the picture's area)."""
+    rows, columns = maps.shape[-2:]
+    sigma = field * rows * aspect**0.5, field * columns / aspect**0.5
+    return blurred(maps, sigma)

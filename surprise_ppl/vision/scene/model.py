@@ -1,25 +1,43 @@
-"""The scene model, and its variants that have names."""
+"""The scene model, which maps surprise at appearance and at the change that optical flow leaves."""
 
 # ruff: noqa: RUF009 - the defaults are frozen
 
 import math
 from dataclasses import dataclass, replace
 from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.vision.models.base import Layout, MapModel, Mapper
-from surprise_ppl.vision.scene.appearance import Appearance, scored
-from surprise_ppl.vision.scene.features import Dinov2, Features, Filters
-from surprise_ppl.vision.scene.observers import ChangeBelief, NoBelief, Observer, SceneBelief
-from surprise_ppl.vision.scene.pictures import pooled
-from surprise_ppl.vision.scene.settings import check_ranges
-from surprise_ppl.vision.scene.tracking import Tracker
-from surprise_ppl.vision.video.base import Size
+from surprise_ppl.vision import require
+from surprise_ppl.vision.models import Layout, MapModel, Mapper
+from surprise_ppl.vision.scene.features import (
+    Describer,
+    Dinov2,
+    Features,
+    Filters,
+    displaced,
+    pooled,
+    shrunk,
+    with_inner_edges,
+)
+from surprise_ppl.vision.scene.observers import (
+    ChangeBelief,
+    NoBelief,
+    Observer,
+    SceneBelief,
+    Scorer,
+    check_ranges,
+)
+from surprise_ppl.vision.video import Size
 
 _PIXELS = 640 * 360
 _SHORTEST, _LONGEST = 128, 1792  # sides on which the search for flow works
+
+_ROUNDING = 1e-6  # a frame that falls on a look's time belongs to that look
+
+_PERSISTENCE = 0.05  # seconds over which change is averaged, so that frame rates and repeats matter little
 
 
 @dataclass(frozen=True)
@@ -116,3 +134,81 @@ class SceneFilters(Scene):
     change_weight: float = 8.0
 
     name = "scene_filters"
+
+
+def scored(scorer: Scorer, vectors: np.ndarray, time: float) -> np.ndarray:
+    """(rows, columns) scores of (rows, columns, dimensions) vectors."""
+    rows, columns, dimensions = vectors.shape
+    scores = np.asarray(scorer(vectors.reshape(-1, dimensions), time), np.float32)
+    if scores.shape != (rows * columns,) or not np.isfinite(scores).all():
+        raise InputError(
+            f"At {time:g} s the observer did not give a finite score for each of {rows * columns} patches."
+        )
+    return scores.reshape(rows, columns)
+
+
+class Appearance:
+    def __init__(self, describe: Describer, margin: int, scorer: Scorer, looks_per_second: float) -> None:
+        self._describe, self._margin, self._scorer, self._rate = describe, margin, scorer, looks_per_second
+        self._origin: float | None = None
+        self._look = -1
+
+    def __call__(self, picture: np.ndarray, time: float, flow: np.ndarray) -> np.ndarray:
+        self._origin = time if self._origin is None else self._origin
+        look = math.floor((time - self._origin) * self._rate + _ROUNDING)
+        if look > self._look:
+            self._look, self._shift = look, np.zeros_like(flow)
+            self._map = require("cv2").resize(self._scores(picture, time), flow.shape[1::-1])
+        else:
+            # Shifts are chained, since moving the map itself at every frame would blur it.
+            self._shift = flow + displaced(self._shift, flow)
+        return displaced(self._map, self._shift)
+
+    def _scores(self, picture: np.ndarray, time: float) -> np.ndarray:
+        vectors = np.asarray(self._describe(picture))
+        if vectors.ndim != 3 or min(vectors.shape[:2]) <= 2 * self._margin or not np.isfinite(vectors).all():
+            raise InputError(
+                f"At {time:g} s the features are not finite (rows, columns, dimensions) vectors with patches "
+                f"inside their margin. Their shape is {vectors.shape}."
+            )
+        return with_inner_edges(scored(self._scorer, vectors, time), self._margin)
+
+
+class Movement(NamedTuple):
+    """On the map's cells."""
+
+    flow: np.ndarray  # (rows, columns, 2): the way, in cells, to where each thing was a frame ago
+    change: np.ndarray  # (rows, columns): grey levels by which the frame differs from the last, moved along
+
+
+class Tracker:
+    """Dense inverse search (Kroeger et al. 2016), at half the frames' size."""
+
+    def __init__(self, grid: Size) -> None:
+        cv2 = require("cv2")
+        self._search = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
+        self._search.setFinestScale(1)
+        self._grid = grid
+        self._last: tuple[np.ndarray, float] | None = None
+        self._change = np.zeros(grid[::-1], np.float32)
+
+    def __call__(self, picture: np.ndarray, time: float) -> Movement:
+        cv2 = require("cv2")
+        size = picture.shape[1] // 2, picture.shape[0] // 2
+        grey = shrunk(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), size)
+        before, then = self._last or (grey, time)
+        self._last = grey, time
+        flow = self._search.calc(grey, before, None)
+        kept = math.exp((then - time) / _PERSISTENCE)
+        self._change = kept * self._change + (1 - kept) * self._unexplained(grey, before, flow)
+        cells_per_pixel = np.divide(self._grid, size, dtype=np.float32)
+        return Movement(shrunk(flow, self._grid) * cells_per_pixel, self._change)
+
+    def _unexplained(self, grey: np.ndarray, before: np.ndarray, flow: np.ndarray) -> np.ndarray:
+        """What has just entered the picture has no past to differ from, and counts as average."""
+        error = np.abs(grey - displaced(before.astype(np.float32), flow))
+        height, width = grey.shape
+        x = flow[..., 0] + np.arange(width, dtype=np.float32)
+        y = flow[..., 1] + np.arange(height, dtype=np.float32)[:, None]
+        error[(x < -0.5) | (x > width - 0.5) | (y < -0.5) | (y > height - 0.5)] = error.mean()
+        return shrunk(error, self._grid)

@@ -1,33 +1,135 @@
-"""Observers, which hold one belief about the whole scene and score each patch against it."""
+"""Observers, which hold one belief about the whole scene and score each patch against it.
+
+The belief about the mean μ and precision Λ of Gaussian vectors in D dimensions is Normal–Wishart. If it is
+worth n vectors with mean m and covariance C, then Λ ~ Wishart(n, (nC)⁻¹) and μ | Λ ~ N(m, (nΛ)⁻¹). By
+Bartlett's decomposition, each of its KL divergences is a sum of divergences between Gamma distributions.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln
 
+from surprise_ppl.checks import Checks
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.engines.interface import Blend
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.vision.models import cascade
-from surprise_ppl.vision.scene import normal_wishart
-from surprise_ppl.vision.scene.normal_wishart import Moments
-from surprise_ppl.vision.scene.settings import check_ranges
+from surprise_ppl.rules.bound import bounded_step
+from surprise_ppl.vision.itti_baldi import bayesian, shannon
 
 # Called on each look, in order, with (patches, dimensions) vectors and the time in seconds.
 # It returns one score for each patch. It is never told where a patch lies.
 type Scorer = Callable[[np.ndarray, float], Any]
-
-_OF_VECTORS = {
-    "bayesian": jax.jit(normal_wishart.bayesian_surprise),
-    "shannon": jax.jit(normal_wishart.shannon_surprise),
-}
-_OF_COUNTS = {"bayesian": jax.jit(cascade.bayesian), "shannon": jax.jit(cascade.shannon)}
-_moments, _towards = jax.jit(Moments.of), jax.jit(Moments.towards)
+_OF_COUNTS = {"bayesian": jax.jit(bayesian), "shannon": jax.jit(shannon)}
 
 _STILL = 0.02  # grey levels; a scene that changes less than this is taken to change this much
+
+
+def check_ranges(owner: object, **ranges: tuple[float, float]) -> None:
+    """Each named attribute must be a number in its closed range."""
+    checks = Checks(f"{type(owner).__name__}'s {{}}")
+    for name, (low, high) in ranges.items():
+        checks.within(low, high, **{name: getattr(owner, name)})
+
+
+class Moments(NamedTuple):
+    mean: Array
+    covariance: Array
+
+    @classmethod
+    def of(cls, vectors: Array, ridge: float) -> Self:
+        """`ridge` adds to each variance."""
+        mean = vectors.mean(axis=0)
+        centred = vectors - mean[None]
+        return cls(mean, centred.T @ centred / len(vectors) + ridge * jnp.eye(len(mean)))
+
+    def towards(self, other: Moments, gamma: Array) -> Moments:
+        """Of the belief ∝ self^(1−γ)·other^γ, where the two are worth equally many vectors."""
+        step = other.mean - self.mean
+        within = (1 - gamma) * self.covariance + gamma * other.covariance
+        return Moments(self.mean + gamma * step, within + gamma * (1 - gamma) * jnp.outer(step, step))
+
+
+def _distances(belief: Moments, vectors: Array) -> tuple[Array, Array]:
+    """Squared Mahalanobis distances, and log det C."""
+    root = jnp.linalg.cholesky(belief.covariance)
+    whitened = solve_triangular(root, (vectors - belief.mean[None]).T, lower=True)
+    return (whitened**2).sum(axis=0), 2 * jnp.log(jnp.diag(root)).sum()
+
+
+def _gained(before: Gamma, shape: Array | float, rate: Array | float) -> Array:
+    """KL(after ‖ before), for a Gamma whose shape and rate grow by these amounts."""
+    *start, shape, rate = jnp.broadcast_arrays(*before, shape, rate)
+    return Gamma(start[0] + shape, start[1] + rate).divergence(Gamma(*start), Gamma(-shape, -rate))
+
+
+def bayesian_surprise(belief: Moments, count: Array, vectors: Array) -> Array:
+    """KL(posterior ‖ belief) for each vector alone. With d its distance, about (d⁴ − 2d² + D)/4n."""
+    dimensions = len(belief.mean)
+    stretch = _distances(belief, vectors)[0] / (count + 1)
+    along = _gained(Gamma(count / 2, jnp.ones(())), 0.5, stretch)
+    across = _gained(Gamma((count - jnp.arange(1.0, dimensions)) / 2, jnp.ones(())), 0.5, 0.0).sum()
+    narrowing = dimensions * (jnp.log1p(1 / count) - 1 / (count + 1))
+    return along + across + (narrowing + stretch / (1 + stretch)) / 2
+
+
+def shannon_surprise(belief: Moments, count: Array, vectors: Array) -> Array:
+    """−log of each vector's predictive density, a Student t. About d²/2 plus a constant."""
+    dimensions = len(belief.mean)
+    distances, log_determinant = _distances(belief, vectors)
+    volume = (dimensions * jnp.log(jnp.pi * (count + 1)) + log_determinant) / 2
+    tails = gammaln((count + 1 - dimensions) / 2) - gammaln((count + 1) / 2)
+    return volume + tails + (count + 1) / 2 * jnp.log1p(distances / (count + 1))
+
+
+class _Path(NamedTuple):
+    """From a belief to a frame's scaled likelihood, as SMiLe's solver asks about it.
+
+    On the axes that diagonalise the second moments of (1, x) under both, only Gammas' rates differ.
+    """
+
+    shape: Array
+    ratios: Array  # (axes, 1): the frame's second moments over the belief's
+
+    def _at(self, blend: Blend) -> Gamma:
+        return Gamma(jnp.full_like(self.ratios, self.shape), blend.belief + blend.likelihood * self.ratios)
+
+    def _step(self, length: Array | float) -> Gamma:
+        return Gamma(jnp.zeros_like(self.ratios), length * (self.ratios - 1))
+
+    def divergence(self, first: Blend, second: Blend) -> Array:
+        step = self._step(second.likelihood - first.likelihood)
+        return self._at(first).divergence(self._at(second), step).sum(axis=0)
+
+    def curvature(self, point: Blend) -> Array:
+        return self._at(point).curvature(self._step(1)).sum(axis=0)
+
+
+@jax.jit
+def smile_rate(belief: Moments, frame: Moments, count: Array, m: Array) -> Array:
+    """SMiLe's γ, where the frame's scaled likelihood is worth as many vectors as the belief."""
+    root = jnp.linalg.cholesky(belief.covariance)
+    step = solve_triangular(root, frame.mean - belief.mean, lower=True)
+    spread = solve_triangular(root, solve_triangular(root, frame.covariance, lower=True).T, lower=True)
+    lifted = jnp.append(step, 1)
+    ratios = jnp.linalg.eigvalsh(jnp.pad(spread, (0, 1)) + jnp.outer(lifted, lifted))
+    path = _Path(count / 2, ratios[:, None])
+    return jnp.asarray(bounded_step(path, jnp.reshape(m, 1)).likelihood)[0]  # type: ignore[arg-type]
+
+
+_OF_VECTORS = {
+    "bayesian": jax.jit(bayesian_surprise),
+    "shannon": jax.jit(shannon_surprise),
+}
+_moments, _towards = jax.jit(Moments.of), jax.jit(Moments.towards)
 
 
 class Observer(ABC):
@@ -111,7 +213,7 @@ class SmileBelief(SceneBelief):
         check_ranges(self, m=(0, math.inf))
 
     def gamma(self, belief: Moments, frame: Moments, count: float, gap: float, age: float) -> Any:
-        return normal_wishart.smile_rate(belief, frame, count, float(self.m))
+        return smile_rate(belief, frame, count, float(self.m))
 
 
 @dataclass(frozen=True, kw_only=True)

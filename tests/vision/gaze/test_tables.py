@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
 from surprise_ppl.data import write_netcdf
-from surprise_ppl.vision.gaze.units import GazeWarning
+from surprise_ppl.vision.gaze.recordings import GazeWarning
 
 
 def score(maps, gaze, **options):

@@ -301,7 +301,7 @@ def test_without_the_extra(tmp_path, monkeypatch):
 
 
 def test_decoding_goes_on_while_a_model_works(tmp_path, monkeypatch):
-    from surprise_ppl.vision.video.files import FileVideo
+    from surprise_ppl.vision.video import FileVideo
 
     decode, got_ahead = FileVideo.frames, threading.Event()
 

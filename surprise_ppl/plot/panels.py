@@ -1,8 +1,9 @@
-"""The panels of one output: a line, a line for each element, or a heat map."""
+"""The panel of one output against trials, and the dots, lines, bands and heat maps that it is drawn with."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,8 @@ from matplotlib.axes import Axes
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.labelling import CLASS
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX
-from surprise_ppl.plot.panels import marks
+from surprise_ppl.plot.selection import View, unbroken
 from surprise_ppl.plot.style import COLOURS, add_legend, literal, spelt
-from surprise_ppl.plot.view import View
 from surprise_ppl.tasks import truths
 
 _MOST_ROWS = 4  # of a matrix, each in its own panel
@@ -29,6 +29,9 @@ _NAMES = {
     "gamma": "adaptation\nrate γ",
     "ess": "effective\nsample size",
 }
+
+_MOST_TICKS = 10
+_DENSE = 1000  # trials, beyond which marks are drawn finer
 
 
 class Panel(NamedTuple):
@@ -73,7 +76,7 @@ def output_panels(view: View, name: str) -> list[Panel]:
             for row, label in enumerate(labels)
         ]
     title = ", ".join(filter(None, [name, view.layers[0][0]]))
-    return [Panel(lambda axes: marks.heat_map(axes, values, title), 2)]
+    return [Panel(lambda axes: heat_map(axes, values, title), 2)]
 
 
 def _row(view: View, position: dict) -> View:
@@ -95,25 +98,23 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
     spans = []
     colours = iter(COLOURS)
     for layer_name, layer in view.layers[:1] if is_vector else view.layers:
-        elements, rows = marks.components(layer[name])
+        elements, rows = components(layer[name])
         spread = (
             layer[f"{site}_sd"] if banded else 2 * layer[name + ERROR_SUFFIX] if has_errors else layer[name]
         )
-        for element, row, width, colour in zip(
-            elements, rows, marks.components(spread)[1], colours, strict=False
-        ):
-            drawn = marks.wrapping_line(axes, trials, row, period, element or layer_name, color=colour)
+        for element, row, width, colour in zip(elements, rows, components(spread)[1], colours, strict=False):
+            drawn = wrapping_line(axes, trials, row, period, element or layer_name, color=colour)
             spans += [(part, np.minimum(width, period / 2) if period else width, colour) for part in drawn]
     if (truth := truths(view.first).get(site or "")) is not None and truth.dims == view.first[name].dims:
-        elements, rows = marks.components(truth)
+        elements, rows = components(truth)
         for element, row, colour in zip(elements, rows, COLOURS, strict=False):
             style: dict[str, Any] = {"color": colour, "linestyle": "--"} if element else {"color": "black"}
             style |= {"linewidth": 0.8, "drawstyle": "steps-mid", "zorder": 1.5}
-            marks.wrapping_line(axes, trials, row, period, f"true {element or site}", **style)
+            wrapping_line(axes, trials, row, period, f"true {element or site}", **style)
     if period:
         axes.set(ylim=(0, period), yticks=np.linspace(0, period, 5))
     if banded:
-        marks.bands(axes, trials, spans)
+        bands(axes, trials, spans)
         if any(np.isinf(sd).any() for _, sd, _ in spans):
             title.append("(at times infinite)")
     elif has_errors:
@@ -129,3 +130,66 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
         colour = COLOURS[0] if len(view.layers) == 1 else "none"
         axes.plot([], [], color=colour, label=literal("\n".join(title)))
     add_legend(axes)
+
+
+def components(values: xr.DataArray) -> tuple[list[str], np.ndarray]:
+    """The name of each element of one trial's value, and the values as (element, trial)."""
+    dims = [dim for dim in values.dims if dim != TRIAL]
+    names = [", ".join(map(spelt, labels)) for labels in product(*(values[dim].values for dim in dims))]
+    return names, values.transpose(*dims, TRIAL).values.reshape(len(names), -1).astype(float)
+
+
+def dots(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **style: Any) -> None:
+    size = 3.5 if len(trials) <= _DENSE else 1.5
+    axes.plot(trials, values, "o", markersize=size, markeredgewidth=0, label=literal(label), **style)
+
+
+def line(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **style: Any) -> None:
+    finite = np.isfinite(values)
+    around = np.pad(finite, 1)
+    alone = finite & ~around[:-2] & ~around[2:]  # a line would not show these
+    style = {"linewidth": 1.1 if len(trials) <= _DENSE else 0.6} | style
+    if alone.any():
+        style |= {"marker": ".", "markersize": 3, "markevery": alone.tolist()}
+    axes.plot(trials, np.where(finite, values, np.nan), label=literal(label), **style)
+
+
+def wrapping_line(
+    axes: Axes, trials: np.ndarray, values: np.ndarray, period: float | None, label: str, **style: Any
+) -> list[np.ndarray]:
+    """A line, which for angles wraps round the panel's edges. Returns what it drew."""
+    parts = unbroken(values, period) if period else [values]
+    for number, part in enumerate(parts):
+        line(axes, trials, part, "" if number else label, **style)
+    return parts
+
+
+def bands(axes: Axes, trials: np.ndarray, spans: list[tuple[np.ndarray, np.ndarray, str]]) -> None:
+    """Mean ± sd in each colour. The few widest stretches, such as a vague prior's, run off the panel."""
+    for mean, sd, _ in spans:
+        if (finite := np.isfinite(mean) & np.isfinite(sd)).any():
+            width = np.minimum(sd[finite], np.quantile(sd[finite], 0.9))
+            axes.update_datalim([(0, (mean[finite] - width).min()), (0, (mean[finite] + width).max())], False)
+    axes.autoscale_view()
+    low, high = axes.set_ylim(axes.get_ylim())
+    colours = len({colour for *_, colour in spans})
+    for mean, sd, colour in spans:
+        centre = np.where(np.isfinite(mean), mean, np.nan)
+        edges = np.clip([centre - sd, centre + sd], low, high)
+        axes.fill_between(trials, *edges, color=colour, alpha=0.22 / colours**0.6, linewidth=0)
+
+
+def heat_map(axes: Axes, values: xr.DataArray, label: str) -> None:
+    names, rows = components(values)
+    trials = values[TRIAL].values
+    mesh = axes.pcolormesh(
+        trials, np.arange(len(names)), np.ma.masked_invalid(rows), cmap="viridis", rasterized=True
+    )
+    axes.figure.colorbar(mesh, cax=axes.inset_axes((1.015, 0, 0.015, 1)), label=literal(label))
+    name_rows(axes, names)
+    axes.set_ylabel(literal(", ".join(str(dim) for dim in values.dims if dim != TRIAL)))
+
+
+def name_rows(axes: Axes, names: list[str]) -> None:
+    rows = range(0, len(names), -(-len(names) // _MOST_TICKS))
+    axes.set_yticks(rows, [literal(names[row]) for row in rows])

@@ -1,24 +1,24 @@
-"""Maps shown on the video that they came from."""
+"""Maps drawn over their video, as a film or as a contact sheet."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 import xarray as xr
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.errors import InputError
-from surprise_ppl.plot.maps import HEAT, plot_contact_sheet
-from surprise_ppl.plot.style import Destination
-from surprise_ppl.vision.course import check_maps, combined, frame_edges, time_course
-from surprise_ppl.vision.extra import require
-from surprise_ppl.vision.video.base import Size, Video
-from surprise_ppl.vision.video.opening import open_video, require_other_file
+from surprise_ppl.plot.style import COLOURS, GREY, Destination, drawing, literal
+from surprise_ppl.vision import require
+from surprise_ppl.vision.maps import check_maps, combined, frame_edges, time_course
+from surprise_ppl.vision.video import Size, Video, open_video, require_other_file
 
 _OVERLAY_SIDE, _SHEET_SIDE = 960, 400  # pixels, at most
 _SHEET_FRAMES = 8
@@ -27,6 +27,12 @@ _SETTLING = 0.5  # seconds in which everything is new
 _RISE_TIME = 0.2
 _CLOCK = Fraction(1, 90_000)
 _BT601 = 6
+
+_LEVELS = np.linspace(0, 1, 256)
+# Lightness and opacity both rise with the value, so that low values leave the picture in view.
+HEAT = ListedColormap(mpl.colormaps["inferno"](0.05 + 0.9 * _LEVELS, alpha=0.55 + 0.35 * _LEVELS))
+_LUMA = (0.299, 0.587, 0.114)
+_WIDTH = 10  # inches
 
 
 def write_overlay(video: Any, maps: xr.DataArray, path: str | PathLike[str]) -> None:
@@ -126,3 +132,48 @@ def _palette() -> np.ndarray:
     return (
         (opacity * colour + (1 - opacity) * np.arange(256)[:, None]).round().astype(np.uint8).reshape(-1, 3)
     )
+
+
+def plot_contact_sheet(
+    pictures: Sequence[np.ndarray],
+    maps: xr.DataArray,
+    course: xr.DataArray,
+    limits: tuple[float, float],
+    *,
+    title: str = "",
+    path: Destination = None,
+) -> Figure:
+    """The time course, and below it each picture above the same picture under its map."""
+    width, height = maps.attrs["width"], maps.attrs["height"]
+    columns = min(len(pictures), 4 if width >= height else 8)
+    bands = math.ceil(len(pictures) / columns)
+    tall = bands * (2 * min(0.9 * _WIDTH / columns * height / width, 3) + 0.35)
+    quantity = literal(
+        str(maps.name or "map") + (f", {maps.attrs['units']}" if "units" in maps.attrs else "")
+    )
+    with drawing((_WIDTH, 2.2 + tall), path) as figure:
+        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=(2.2, tall)).flat
+        axes = top.subplots()
+        axes.plot(course["time"], course, color=COLOURS[0], linewidth=1)
+        axes.set(xlabel="time (s)", ylabel=f"{quantity}\nmean of the map", xmargin=0.01, ymargin=0.15)
+        axes.set_title(literal(title), loc="left", fontsize=9)
+        panels = bottom.subplots(2 * bands, columns, squeeze=False)
+        for panel in panels.flat:
+            panel.set_axis_off()
+        for index, (picture, one) in enumerate(zip(pictures, maps, strict=True)):
+            time, peak = one["time"].item(), course.sel(frame=one["frame"]).item()
+            axes.plot(time, peak, "o", color=GREY, markersize=3)
+            axes.annotate(
+                str(index + 1), (time, peak), xytext=(0, 4), textcoords="offset points", ha="center"
+            )
+            band, column = divmod(index, columns)
+            plain, heated = panels[2 * band : 2 * band + 2, column]
+            extent = (0, width, height, 0)
+            plain.imshow(picture, extent=extent)
+            plain.set_title(f"{index + 1}: {time:.2f} s", loc="left", fontsize=8)
+            heated.imshow(picture @ _LUMA, "gray", vmin=0, vmax=255, extent=extent)
+            heat = heated.imshow(
+                one, HEAT, vmin=limits[0], vmax=limits[1], extent=extent, interpolation="bicubic"
+            )
+        bottom.colorbar(heat, ax=panels, label=quantity, extend="both", shrink=0.6, pad=0.01, aspect=30)
+    return figure

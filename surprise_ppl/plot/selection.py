@@ -10,7 +10,6 @@ import xarray as xr
 
 from surprise_ppl.data.names import PADDING, TRIAL, as_list
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.plot.angles import period_of
 from surprise_ppl.plot.style import COLOURS, spelt
 
 WINDOW = 300
@@ -151,3 +150,24 @@ def _window(sequence: xr.Dataset, wanted: Any) -> tuple[xr.Dataset, list[str]]:
     notes = [f"trials {trials[0]}–{trials[-1]} of {length:,}"] if len(trials) < length else []
     notes += [f"thinned to one trial in {step}"] if step > 1 else []
     return shown.isel({TRIAL: slice(None, None, step)}), notes
+
+
+def period_of(result: xr.Dataset) -> xr.DataArray | None:
+    """A full turn, for a result of the built-in observer of angles."""
+    if result.attrs.get("model") != "von_mises" or "argument_period" not in result.attrs:
+        return None
+    for name in ("observer_period", "period"):  # swept, or a column
+        if name in result.coords:
+            return result[name].reset_coords(drop=True)
+    return xr.DataArray(float(result.attrs["argument_period"].partition(": ")[2]))
+
+
+def unbroken(angles: np.ndarray, period: float) -> list[np.ndarray]:
+    """Lines that leave the panel at one edge as they enter it at the other, and never cross it to wrap."""
+    finite = np.isfinite(angles)
+    if not finite.any():
+        return [angles]
+    whole = np.full_like(angles, np.nan)
+    whole[finite] = np.unwrap(angles[finite], period=period)
+    turns = np.floor(whole[finite] / period).astype(int)
+    return [whole - turn * period for turn in range(turns.min() - 1, turns.max() + 2)]

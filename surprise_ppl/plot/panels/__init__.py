@@ -1,1 +1,0 @@
-"""The panels of which the figure of one sequence is made."""

@@ -1,1 +1,0 @@
-"""The figures of `experiment=gaussian`, `experiment=maze` and `experiment=volatile`."""

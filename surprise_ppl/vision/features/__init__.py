@@ -1,1 +1,0 @@
-"""The 72 feature maps of Itti and Baldi’s model."""

@@ -1,1 +1,0 @@
-"""Models that turn frames into maps."""

@@ -1,1 +1,0 @@
-"""Video files and arrays as upright RGB frames with their times."""
