@@ -14,7 +14,7 @@ from paper.chapters.scene_candidates import ABLATIONS, BASE, COSTLY, tried
 from paper.desk import Desk
 from surprise_ppl.experiments.claims import Interval
 from surprise_ppl.experiments.jobs.gaze import USUAL_BLURS
-from surprise_ppl.plot.style import COLOURS, GREY, drawing
+from surprise_ppl.plot.style import COLOURS, GREY, new_figure
 from surprise_ppl.vision.gaze.metrics import blurs_leaving_out, resampled_clips, shuffled_auc
 
 _MODELS = ["scene", "scene_shannon", "scene_no_surprise", "scene_filters", "frame_difference"]
@@ -105,7 +105,7 @@ def _chosen(label: str, trials: xr.Dataset) -> dict[str, str]:
 
 def _draw(each: dict[str, Choice], path: Path) -> None:
     gains = {name: _interval(own.samples - each[BASE].samples) for name, own in each.items() if name != BASE}
-    with drawing((6.5, 4.2), path) as figure:
+    with new_figure((6.5, 4.2), path) as figure:
         axes = figure.subplots()
         axes.axvline(0, color=GREY, linewidth=0.8)
         for name, (gain, low, high) in sorted(gains.items(), key=lambda item: item[1]):

@@ -9,11 +9,11 @@ import xarray as xr
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.vision import Layout, surprise_maps
-from surprise_ppl.vision.gaze.clips import Clip, find_clips, showing
+from surprise_ppl.vision.gaze.clips import Clip, find_clips, saccade_maps
 from surprise_ppl.vision.gaze.metrics import outranked
 from surprise_ppl.vision.gaze.recordings import cells_at
 from surprise_ppl.vision.gaze.saccades import Criteria, Landings, find_landings
-from surprise_ppl.vision.gaze.tables import Format, read_gaze, rows_by_clip
+from surprise_ppl.vision.gaze.tables import GazeFormat, read_gaze, rows_by_clip
 from surprise_ppl.vision.models import MapModel, Mapper
 from surprise_ppl.vision.scene import (
     Dinov2,
@@ -90,11 +90,11 @@ class _AllChannels(MapModel):
 
 def tried(data: Path, kept: Path) -> xr.Dataset:
     """`wins` sums, over a clip's landings, how many landings of each other clip they outrank."""
-    clips, written = find_clips(data), Format.of({})
-    rows = rows_by_clip(read_gaze(data / "*.csv", written), clips)
+    clips, gaze_format = find_clips(data), GazeFormat.of({})
+    rows = rows_by_clip(read_gaze(data / "*.csv", gaze_format), clips)
     criteria = Criteria(min_amplitude=60, start=0.3, lead=0.03)
     landings = {
-        name: find_landings(rows[name], name, clips[name].screen, written, criteria) for name in clips
+        name: find_landings(rows[name], name, clips[name].screen, gaze_format, criteria) for name in clips
     }
     kept.mkdir(parents=True, exist_ok=True)
     for name, clip in clips.items():
@@ -120,7 +120,7 @@ def _wins(name: str, clip: Clip, landings: dict[str, Landings]) -> np.ndarray:
 
     @cache
     def read(channel: str, field: float) -> np.ndarray:
-        sharp = showing(channel, name, clip, landings[name]).read(slice(None))
+        sharp = saccade_maps(channel, name, clip, landings[name]).read(slice(None))
         return pooled(sharp.astype(float), field, maps.width / maps.height)
 
     def wins(label: str, factor: float, field: float) -> list[float]:

@@ -15,7 +15,17 @@ from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.plot.selection import WINDOW, first_sequence
-from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing, literal, spelt
+from surprise_ppl.plot.style import (
+    COLOURS,
+    GREY,
+    Destination,
+    add_legend,
+    escaped,
+    new_figure,
+    set_title,
+    short_text,
+    tick_label,
+)
 
 _MOST_LABELS = 50
 _PANELS_ACROSS = 4
@@ -39,7 +49,7 @@ def plot_fit(
     identified, posterior = fit["diagnostics"].to_dataset()["identified"], fit["posterior"].to_dataset()
     first = posterior[names[0]].broadcast_like(identified[by])
     order = np.argsort(first.median([dim for dim in first.dims if dim != by]).values, kind="stable")
-    with drawing((8, 0.8 + 1.7 * len(names)), path) as figure:
+    with new_figure((8, 0.8 + 1.7 * len(names)), path) as figure:
         panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
         for axes, name in zip(panels, names, strict=True):
             summary = posterior[name].quantile(_INTERVAL, ("chain", "draw")).broadcast_like(identified[by])
@@ -48,15 +58,15 @@ def plot_fit(
                 low, middle, high = posterior[f"{name}_median"].quantile(_INTERVAL).values
                 axes.axhspan(low, high, color=GREY, alpha=0.15, linewidth=0)
                 axes.axhline(middle, color=GREY, linewidth=1, label="population's median")
-            axes.set_ylabel(literal(name))
+            axes.set_ylabel(escaped(name))
             if posterior[name].attrs["scale"] == "log" and 0 < 10 * summary.min() < summary.max():
                 axes.set_yscale("log")
             add_legend(axes)
         shown = np.arange(0, len(order), math.ceil(len(order) / _MOST_LABELS))
-        labels = [literal(spelt(label)) for label in identified[by].values[order][shown]]
+        labels = [tick_label(label) for label in identified[by].values[order][shown]]
         panels[-1].set_xticks(shown, labels, rotation=90, fontsize=7)
-        panels[-1].set_xlabel(literal(f"{by}, in order of {names[0]}"))
-        panels[0].set_title("posterior medians and 90% intervals", loc="left", fontsize=9)
+        panels[-1].set_xlabel(escaped(f"{by}, in order of {names[0]}"))
+        set_title(panels[0], "posterior medians and 90% intervals")
     return figure
 
 
@@ -67,7 +77,7 @@ def _subjects(axes: Axes, summary: xr.DataArray, identified: np.ndarray, by: str
         own = summary.isel(dict(zip(levels, cell, strict=True)))
         low, middle, high = own.transpose("quantile", by).values
         place = np.arange(len(middle)) + 0.6 * ((number + 0.5) / len(cells) - 0.5)
-        label = literal(", ".join(f"{dim} {spelt(own[dim].item())}" for dim in levels))
+        label = escaped(", ".join(f"{dim} {short_text(own[dim].item())}" for dim in levels))
         axes.vlines(place, low, high, color=colour, linewidth=1)
         axes.plot(place[identified], middle[identified], "o", color=colour, markersize=3.5, label=label)
         label = "not identified" if number == 0 and not identified.all() else ""
@@ -79,15 +89,15 @@ def _subjects(axes: Axes, summary: xr.DataArray, identified: np.ndarray, by: str
 def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figure:
     """How far each model is behind the best, in all and for each subject."""
     by, rows = comparison.attrs["by"], np.arange(comparison.sizes["model"])
-    names = [literal(spelt(name)) for name in comparison["model"].values]
+    names = [tick_label(name) for name in comparison["model"].values]
     behind = (comparison["subject_elpd"] - comparison["subject_elpd"][0]).values
-    with drawing((8, 1.3 + 0.45 * len(rows)), path) as figure:
+    with new_figure((8, 1.3 + 0.45 * len(rows)), path) as figure:
         whole, each = figure.subplots(1, 2, sharey=True)
         for error, width, label in (
             ("difference_se_subjects", 1, by),
             ("difference_se", 3.5, comparison.leave_out),
         ):
-            bars = {"xerr": comparison[error], "elinewidth": width, "label": literal(f"±1 SE over {label}s")}
+            bars = {"xerr": comparison[error], "elinewidth": width, "label": escaped(f"±1 SE over {label}s")}
             whole.errorbar(comparison["difference"], rows, fmt="none", color=COLOURS[0], **bars)
         whole.plot(comparison["difference"], rows, "o", color="black", markersize=4, zorder=3)
         whole.set_yticks(rows, names)
@@ -95,7 +105,7 @@ def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figu
         whole.legend(loc="upper left")
         jitter = np.linspace(-0.25, 0.25, behind.shape[1])
         each.plot(behind[1:], rows[1:, None] + jitter, "o", color=COLOURS[0], markersize=3, alpha=0.6)
-        each.set_xlabel(literal(f"the same for each {by} (nats)"))
+        each.set_xlabel(escaped(f"the same for each {by} (nats)"))
         for row, won in zip(rows, comparison["subjects_won"].values, strict=True):
             each.text(1.02, row, f"best for {won}", transform=each.get_yaxis_transform(), va="center")
         for axes in (whole, each):
@@ -112,10 +122,10 @@ def plot_recovery(recovery: xr.Dataset, *, path: Destination = None) -> Figure:
     cells = [cell for cell in cells if np.ptp(cell["truth"].values) > 0] or cells
     count = len(cells) + ("confusion" in recovery)
     across = min(count, _PANELS_ACROSS)
-    with drawing((2.7 * across, 2.8 * math.ceil(count / across)), path) as figure:
+    with new_figure((2.7 * across, 2.8 * math.ceil(count / across)), path) as figure:
         panels = [figure.add_subplot(math.ceil(count / across), across, at + 1) for at in range(count)]
         for axes, cell in zip(panels, cells, strict=False):
-            name, ends = literal(cell["parameter"].item()), [cell["truth"].min(), cell["truth"].max()]
+            name, ends = escaped(cell["parameter"].item()), [cell["truth"].min(), cell["truth"].max()]
             axes.plot(ends, ends, color=GREY, linewidth=1)
             axes.vlines(
                 cell["truth"], cell["lower"], cell["upper"], color=COLOURS[0], alpha=0.35, linewidth=1
@@ -124,7 +134,7 @@ def plot_recovery(recovery: xr.Dataset, *, path: Destination = None) -> Figure:
             if cell["scale"] == "log" and 0 < 10 * ends[0] < ends[1]:
                 axes.set(xscale="log", yscale="log")
             covered = f"{recovery.interval:.0%} intervals cover {cell['coverage'].item():.0%}"
-            title = f"{literal(spelt(cell['model'].item()))}\nr = {cell['correlation'].item():.3f}; {covered}"
+            title = f"{tick_label(cell['model'].item())}\nr = {cell['correlation'].item():.3f}; {covered}"
             axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
             axes.set_title(title, loc="left", fontsize=8)
         if "confusion" in recovery:
@@ -133,7 +143,7 @@ def plot_recovery(recovery: xr.Dataset, *, path: Destination = None) -> Figure:
 
 
 def _confusion(axes: Axes, shares: xr.DataArray) -> None:
-    names = [literal(spelt(name)) for name in shares["model"].values]
+    names = [tick_label(name) for name in shares["model"].values]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), share in np.ndenumerate(shares.values):
         axes.text(
@@ -160,20 +170,20 @@ def plot_responses(
     for name, data in named.items():
         if "response" not in data:
             raise InputError(f"The data set {name!r} has no variable 'response'.")
-    with drawing((8, 3), path) as figure:
+    with new_figure((8, 3), path) as figure:
         axes = figure.subplots()
         for number, ((name, data), colour) in enumerate(zip(named.items(), cycle(COLOURS), strict=False)):
             position = first_sequence(data, [str(d) for d in data["response"].dims if d != TRIAL], sequence)
             shown = data.isel({**position, TRIAL: slice(WINDOW)})
             values, labels = encode(shown["response"])
             if number == 0:
-                place = ", ".join(f"{dim} {spelt(shown[dim].item())}" for dim in position)
-                axes.set_title(literal(place), loc="left", fontsize=9)
+                place = ", ".join(f"{dim} {short_text(shown[dim].item())}" for dim in position)
+                set_title(axes, escaped(place))
                 if outcome in shown and shown[outcome].ndim == 1:
                     axes.plot(shown[TRIAL], encode(shown[outcome])[0], "x", color=GREY, ms=3, label="outcome")
                 if labels:
-                    axes.set_yticks(range(len(labels)), [literal(spelt(label)) for label in labels])
-            axes.plot(shown[TRIAL], values, ".-", color=colour, linewidth=0.8, ms=3, label=literal(name))
+                    axes.set_yticks(range(len(labels)), [tick_label(label) for label in labels])
+            axes.plot(shown[TRIAL], values, ".-", color=colour, linewidth=0.8, ms=3, label=escaped(name))
         axes.set(xlabel="trial", ylabel="response")
         add_legend(axes)
     return figure
@@ -182,20 +192,14 @@ def plot_responses(
 def plot_learning_rates(rates: xr.Dataset, *, path: Destination = None) -> Figure:
     """What `sp.learning_rates` found, with standard errors over subjects. The first source is in black."""
     curves = [name for name in _CURVES if name in rates]
-    with drawing((1.5 + 3.4 * len(curves), 3), path) as figure:
+    with new_figure((1.5 + 3.4 * len(curves), 3), path) as figure:
         panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
         for axes, name in zip(panels, curves, strict=True):
             styles = zip(["black", *COLOURS * len(rates["source"])], cycle(_MARKERS), strict=False)
             for source, (colour, marker) in zip(rates["source"].values, styles, strict=False):
                 own = rates.sel(source=source)
-                line = {
-                    "color": colour,
-                    "marker": marker,
-                    "ms": 3.5,
-                    "linewidth": 1,
-                    "label": literal(source),
-                }
-                axes.errorbar(own[own[name].dims[0]], own[name], own[f"{name}_se"], **line)
+                style = {"color": colour, "marker": marker, "ms": 3.5, "lw": 1, "label": escaped(source)}
+                axes.errorbar(own[own[name].dims[0]], own[name], own[f"{name}_se"], **style)
             axes.set_xlabel(_CURVES[name])
         panels[0].set_ylabel("learning rate: change in report / error")
         add_legend(panels[-1])
@@ -203,7 +207,7 @@ def plot_learning_rates(rates: xr.Dataset, *, path: Destination = None) -> Figur
 
 
 def plot_draws(tree: xr.DataTree, kind: str, path: Path) -> None:
-    """Saves `arviz.plot_<kind>`. Of a large site it shows the first elements."""
+    """Save ArviZ's `plot_<kind>` of a belief's draws. Only the first elements of a large site are shown."""
     import arviz
     from matplotlib import pyplot
 

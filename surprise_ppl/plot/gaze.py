@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from surprise_ppl.plot.style import COLOURS, GREY, Destination, drawing, literal, spelt
+from surprise_ppl.plot.style import COLOURS, GREY, Destination, new_figure, tick_label
 
 # Each score's label, and its value by chance.
 _AXES = {
@@ -28,7 +28,7 @@ def plot_gaze(scores: xr.Dataset, *, path: Destination = None) -> Figure:
     scores = scores.sel(model=ranked(scores))
     shown = {name: axis for name, axis in _AXES.items() if scores[name].notnull().any()}
     rows = np.arange(scores.sizes["model"])
-    with drawing((10, 1.2 + 0.24 * len(rows)), path) as figure:
+    with new_figure((10, 1.2 + 0.24 * len(rows)), path) as figure:
         panels = figure.subplots(1, len(shown), sharey=True)
         for axes, (name, (label, chance)) in zip(panels, shown.items(), strict=True):
             axes.axvline(chance, color=GREY, linewidth=0.8, linestyle=":")
@@ -37,7 +37,7 @@ def plot_gaze(scores: xr.Dataset, *, path: Destination = None) -> Figure:
             axes.set_xlabel(label)
             axes.grid(axis="y", color="0.92")
             axes.set_axisbelow(True)
-        panels[0].set_yticks(rows, _labels(scores["model"]))
+        panels[0].set_yticks(rows, [*map(tick_label, scores["model"].values)])
         panels[0].set_ylim(len(rows) - 0.5, -0.5)
         clips = scores.sizes["clip"]
         bars = f" on {clips} clips" * (clips > 1) + ", with 95% intervals over clips" * _has_intervals(scores)
@@ -52,7 +52,7 @@ def plot_gaze_agreement(scores: xr.Dataset, *, path: Destination = None) -> Figu
     models, levels = ranked(scores), scores["agreement"].values
     label = "landings" + ", with a 95% interval" * _has_intervals(scores)
     across, down = min(len(models), _PANELS_ACROSS), -(-len(models) // _PANELS_ACROSS)
-    with drawing((max(2 * across, 5), 1 + 1.7 * down), path) as figure:
+    with new_figure((max(2 * across, 5), 1 + 1.7 * down), path) as figure:
         panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
         for axes, model in zip(panels.flat, models, strict=False):
             own = 100 * scores["by_agreement"].sel(model=model)
@@ -61,7 +61,7 @@ def plot_gaze_agreement(scores: xr.Dataset, *, path: Destination = None) -> Figu
             axes.fill_between(levels, low, high, color=COLOURS[0], alpha=0.18, linewidth=0)
             axes.plot(levels, share, marker=".", color=COLOURS[0], label=label)
             axes.plot(levels, chance, linestyle=":", color=GREY, label="random places")
-            axes.set_title(literal(spelt(model)), size=9)
+            axes.set_title(tick_label(model), size=9)
             axes.set_ylim(0, 102)
             axes.xaxis.get_major_locator().set_params(integer=True)
             axes.tick_params(labelbottom=True)
@@ -79,14 +79,14 @@ def plot_gaze_clips(scores: xr.Dataset, *, path: Destination = None) -> Figure:
     table = scores["by_clip"].sel(score=name, model=ranked(scores))
     table = table.sortby(table.mean("model"), ascending=False)
     models, clips = table.shape
-    with drawing((min(4 + 0.4 * clips, 12), 2 + 0.27 * models), path) as figure:
+    with new_figure((min(4 + 0.4 * clips, 12), 2 + 0.27 * models), path) as figure:
         axes = figure.subplots()
         image = axes.imshow(table, cmap="PuOr", vmin=0, vmax=1, aspect="auto")
         figure.colorbar(image, label=_AXES[name][0], pad=0.01)
-        axes.set_yticks(range(models), _labels(table["model"]))
+        axes.set_yticks(range(models), [*map(tick_label, table["model"].values)])
         axes.set_xlabel("clip")
         if clips <= _MOST_NUMBERED:
-            axes.set_xticks(range(clips), _labels(table["clip"]), rotation=45, ha="right")
+            axes.set_xticks(range(clips), [*map(tick_label, table["clip"].values)], rotation=45, ha="right")
             for (row, column), value in np.ndenumerate(table.values):
                 ink = "white" if abs(value - 0.5) > 0.27 else "black"
                 axes.text(column, row, f"{value:.2f}", ha="center", va="center", size=7, color=ink)
@@ -95,7 +95,3 @@ def plot_gaze_clips(scores: xr.Dataset, *, path: Destination = None) -> Figure:
 
 def _has_intervals(scores: xr.Dataset) -> bool:
     return bool(scores["nss_low"].notnull().any())
-
-
-def _labels(names: xr.DataArray) -> list[str]:
-    return [literal(spelt(name)) for name in names.values]

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.labelling import CLASS
 from surprise_ppl.drivers.outputs import ERROR_SUFFIX
-from surprise_ppl.plot.selection import View, unbroken
-from surprise_ppl.plot.style import COLOURS, add_legend, literal, spelt
+from surprise_ppl.plot.selection import Selection, unwrapped_copies
+from surprise_ppl.plot.style import COLOURS, add_legend, escaped, short_text
 from surprise_ppl.tasks import truths
 
 _MOST_ROWS = 4  # of a matrix, each in its own panel
@@ -40,16 +40,16 @@ class Panel(NamedTuple):
 
 
 def summarised_site(result: xr.Dataset, name: str) -> str | None:
-    """The latent site whose mean after the trial the output is."""
+    """The latent site of which this output is the posterior mean, if there is one."""
     return next((site for site in result.attrs["latent_sites"].split() if name == f"{site}_mean"), None)
 
 
-def output_panels(view: View, name: str) -> list[Panel]:
-    values = view.first[name]
+def output_panels(selected: Selection, name: str) -> list[Panel]:
+    values = selected.first[name]
     dims = [dim for dim in values.dims if dim != TRIAL]
-    site = summarised_site(view.first, name)
+    site = summarised_site(selected.first, name)
     label = site or _NAMES.get(name, name.replace("_", "\n", 1))
-    if values.attrs.get("units") == view.first.attrs["units"]:
+    if values.attrs.get("units") == selected.first.attrs["units"]:
         label += f"\n({values.attrs['units']})"
 
     by_class = CLASS in dims and name in (f"{site}_mean", "prediction")
@@ -57,9 +57,9 @@ def output_panels(view: View, name: str) -> list[Panel]:
         by_class or name == "gamma" or "_probabilities" in name
     ) and 0 <= values.min() <= values.max() <= 1 + 1e-9
 
-    def draw(part: View, label: str, axes: Axes, legend: bool = True) -> None:
+    def draw(part: Selection, label: str, axes: Axes, legend: bool = True) -> None:
         draw_output(axes, part, name, described=site is not None)
-        axes.set_ylabel(literal(label))
+        axes.set_ylabel(escaped(label))
         if is_fraction:
             axes.set_ylim(-0.03, 1.03)
         if name == "ess":
@@ -68,36 +68,36 @@ def output_panels(view: View, name: str) -> list[Panel]:
             axes.legend().remove()
 
     if values.size <= len(COLOURS) * values.sizes[TRIAL] and len(dims) < 2:
-        return [Panel(partial(draw, view, label), 1.6 if site or dims else 1.05)]
+        return [Panel(partial(draw, selected, label), 1.6 if site or dims else 1.05)]
     if len(dims) == 2 and values.sizes[dims[0]] <= _MOST_ROWS and values.sizes[dims[1]] <= len(COLOURS):
-        labels = [f"{label}, {dims[0]}:\n{spelt(row)}" for row in values[dims[0]].values]
+        labels = [f"{label}, {dims[0]}:\n{short_text(row)}" for row in values[dims[0]].values]
         return [
-            Panel(partial(draw, _row(view, {dims[0]: row}), label, legend=row == 0), 1.3)
+            Panel(partial(draw, _row(selected, {dims[0]: row}), label, legend=row == 0), 1.3)
             for row, label in enumerate(labels)
         ]
-    title = ", ".join(filter(None, [name, view.layers[0][0]]))
+    title = ", ".join(filter(None, [name, selected.layers[0][0]]))
     return [Panel(lambda axes: heat_map(axes, values, title), 2)]
 
 
-def _row(view: View, position: dict) -> View:
-    return replace(view, layers=[(name, layer.isel(position)) for name, layer in view.layers])
+def _row(selected: Selection, position: dict) -> Selection:
+    return replace(selected, layers=[(name, layer.isel(position)) for name, layer in selected.layers])
 
 
-def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
-    """Colours tell swept values apart, or for a vector its elements, at the first swept value."""
-    site, trials = summarised_site(view.first, name), view.first[TRIAL].values
-    is_vector = view.first[name].ndim > 1
-    banded = site is not None and f"{site}_sd" in view.first
+def draw_output(axes: Axes, selected: Selection, name: str, described: bool) -> None:
+    """Draw an output with a colour for each swept value, or for each element if it is a vector."""
+    site, trials = summarised_site(selected.first, name), selected.first[TRIAL].values
+    is_vector = selected.first[name].ndim > 1
+    banded = site is not None and f"{site}_sd" in selected.first
     description = f"belief about {site}" if site else "prediction"
     title = [description, "after the trial" if site else "before the trial", *["mean ± sd"] * banded]
 
     is_angle = name in ("prediction", *(f"mean_{s}{t}" for s in ("mean", "mode") for t in ("", "_before")))
-    period = view.period if is_angle else None
-    has_errors = not banded and f"{name}{ERROR_SUFFIX}" in view.first
+    period = selected.period if is_angle else None
+    has_errors = not banded and f"{name}{ERROR_SUFFIX}" in selected.first
 
     spans = []
     colours = iter(COLOURS)
-    for layer_name, layer in view.layers[:1] if is_vector else view.layers:
+    for layer_name, layer in selected.layers[:1] if is_vector else selected.layers:
         elements, rows = components(layer[name])
         spread = (
             layer[f"{site}_sd"] if banded else 2 * layer[name + ERROR_SUFFIX] if has_errors else layer[name]
@@ -105,7 +105,9 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
         for element, row, width, colour in zip(elements, rows, components(spread)[1], colours, strict=False):
             drawn = wrapping_line(axes, trials, row, period, element or layer_name, color=colour)
             spans += [(part, np.minimum(width, period / 2) if period else width, colour) for part in drawn]
-    if (truth := truths(view.first).get(site or "")) is not None and truth.dims == view.first[name].dims:
+    if (truth := truths(selected.first).get(site or "")) is not None and truth.dims == selected.first[
+        name
+    ].dims:
         elements, rows = components(truth)
         for element, row, colour in zip(elements, rows, COLOURS, strict=False):
             style: dict[str, Any] = {"color": colour, "linestyle": "--"} if element else {"color": "black"}
@@ -124,24 +126,24 @@ def draw_output(axes: Axes, view: View, name: str, described: bool) -> None:
 
     title = title if described else []
     if is_vector:
-        add_legend(axes, "\n".join(filter(None, [*title, view.layers[0][0]])))
+        add_legend(axes, "\n".join(filter(None, [*title, selected.layers[0][0]])))
         return
     if described:
-        colour = COLOURS[0] if len(view.layers) == 1 else "none"
-        axes.plot([], [], color=colour, label=literal("\n".join(title)))
+        colour = COLOURS[0] if len(selected.layers) == 1 else "none"
+        axes.plot([], [], color=colour, label=escaped("\n".join(title)))
     add_legend(axes)
 
 
 def components(values: xr.DataArray) -> tuple[list[str], np.ndarray]:
     """The name of each element of one trial's value, and the values as (element, trial)."""
     dims = [dim for dim in values.dims if dim != TRIAL]
-    names = [", ".join(map(spelt, labels)) for labels in product(*(values[dim].values for dim in dims))]
+    names = [", ".join(map(short_text, labels)) for labels in product(*(values[dim].values for dim in dims))]
     return names, values.transpose(*dims, TRIAL).values.reshape(len(names), -1).astype(float)
 
 
 def dots(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **style: Any) -> None:
     size = 3.5 if len(trials) <= _DENSE else 1.5
-    axes.plot(trials, values, "o", markersize=size, markeredgewidth=0, label=literal(label), **style)
+    axes.plot(trials, values, "o", markersize=size, markeredgewidth=0, label=escaped(label), **style)
 
 
 def line(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **style: Any) -> None:
@@ -151,21 +153,21 @@ def line(axes: Axes, trials: np.ndarray, values: np.ndarray, label: str = "", **
     style = {"linewidth": 1.1 if len(trials) <= _DENSE else 0.6} | style
     if alone.any():
         style |= {"marker": ".", "markersize": 3, "markevery": alone.tolist()}
-    axes.plot(trials, np.where(finite, values, np.nan), label=literal(label), **style)
+    axes.plot(trials, np.where(finite, values, np.nan), label=escaped(label), **style)
 
 
 def wrapping_line(
     axes: Axes, trials: np.ndarray, values: np.ndarray, period: float | None, label: str, **style: Any
 ) -> list[np.ndarray]:
-    """A line, which for angles wraps round the panel's edges. Returns what it drew."""
-    parts = unbroken(values, period) if period else [values]
+    """Draw a line, wrapped round the panel's edges for angles, and return its parts."""
+    parts = unwrapped_copies(values, period) if period else [values]
     for number, part in enumerate(parts):
         line(axes, trials, part, "" if number else label, **style)
     return parts
 
 
 def bands(axes: Axes, trials: np.ndarray, spans: list[tuple[np.ndarray, np.ndarray, str]]) -> None:
-    """Mean ± sd in each colour. The few widest stretches, such as a vague prior's, run off the panel."""
+    """Shade mean ± sd in each colour. The widest tenth, such as a vague prior's, may run off the panel."""
     for mean, sd, _ in spans:
         if (finite := np.isfinite(mean) & np.isfinite(sd)).any():
             width = np.minimum(sd[finite], np.quantile(sd[finite], 0.9))
@@ -185,11 +187,11 @@ def heat_map(axes: Axes, values: xr.DataArray, label: str) -> None:
     mesh = axes.pcolormesh(
         trials, np.arange(len(names)), np.ma.masked_invalid(rows), cmap="viridis", rasterized=True
     )
-    axes.figure.colorbar(mesh, cax=axes.inset_axes((1.015, 0, 0.015, 1)), label=literal(label))
+    axes.figure.colorbar(mesh, cax=axes.inset_axes((1.015, 0, 0.015, 1)), label=escaped(label))
     name_rows(axes, names)
-    axes.set_ylabel(literal(", ".join(str(dim) for dim in values.dims if dim != TRIAL)))
+    axes.set_ylabel(escaped(", ".join(str(dim) for dim in values.dims if dim != TRIAL)))
 
 
 def name_rows(axes: Axes, names: list[str]) -> None:
     rows = range(0, len(names), -(-len(names) // _MOST_TICKS))
-    axes.set_yticks(rows, [literal(names[row]) for row in rows])
+    axes.set_yticks(rows, [escaped(names[row]) for row in rows])

@@ -13,7 +13,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from scipy.stats import norm
 
-from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing
+from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, new_figure, set_title
 
 _STEPS_SHOWN = 2000
 _ERROR = "mean squared error\nof the probabilities"
@@ -30,7 +30,7 @@ _LEAST, _MOST = 0.1, 1000  # per cent
 
 
 def plot_one_trial(result: xr.Dataset, path: Destination = None) -> Figure:
-    with drawing((8, 6), path) as figure:
+    with new_figure((8, 6), path) as figure:
         (beliefs, widths), (after, shift) = figure.subplots(2, 2)
         means = result.noise * np.linspace(-3, 5, 400)
         beliefs.plot(
@@ -67,13 +67,13 @@ def plot_one_trial(result: xr.Dataset, path: Destination = None) -> Figure:
             "D  The bound B sets SMiLe's γ (dots)",
         )
         for axes, title in zip(figure.axes, titles, strict=True):
-            axes.set_title(title, loc="left", fontsize=9)
+            set_title(axes, title)
             axes.legend()
     return figure
 
 
 def plot_tracking(example: xr.Dataset, path: Destination = None) -> Figure:
-    with drawing((8, 3.8), path) as figure:
+    with new_figure((8, 3.8), path) as figure:
         means, rates = figure.subplots(2, sharex=True, height_ratios=[2.4, 1])
         trial, delta = example.trial, f"delta rule, rate {example.rate:g}"
         means.plot(trial, example.x, ".", color=GREY, markersize=3, label="outcome")
@@ -90,7 +90,7 @@ def plot_tracking(example: xr.Dataset, path: Destination = None) -> Figure:
 
 def plot_errors(errors: xr.Dataset, ratio: xr.DataArray, path: Destination = None) -> Figure:
     """`errors` are those at one hazard, and `ratio` is SMiLe's to the best delta rule's at each."""
-    with drawing((9.5, 3.4), path) as figure:
+    with new_figure((9.5, 3.4), path) as figure:
         by_rate, by_m, by_hazard = figure.subplots(1, 3)
         by_m.sharey(by_rate)
         band(by_rate, errors.delta, COLOURS[1], "delta rule", linestyle="--")
@@ -114,7 +114,7 @@ def plot_errors(errors: xr.Dataset, ratio: xr.DataArray, path: Destination = Non
         here = f"hazard {float(errors.hazard):g}"
         titles = (f"A  Every fixed rate, {here}", f"B  Every m, {here}", "C  Every hazard")
         for axes, title in zip(figure.axes, titles, strict=True):
-            axes.set_title(title, loc="left", fontsize=9)
+            set_title(axes, title)
         by_rate.legend(loc="lower left")
         by_m.legend(loc="lower left")
         add_legend(by_hazard, "hazard")
@@ -124,7 +124,7 @@ def plot_errors(errors: xr.Dataset, ratio: xr.DataArray, path: Destination = Non
 def plot_course(course: xr.Dataset, path: Destination = None) -> Figure:
     """The first steps of one SMiLe learner on one seed."""
     course = course.isel(trial=slice(_STEPS_SHOWN))
-    with drawing((8, 5.6), path) as figure:
+    with new_figure((8, 5.6), path) as figure:
         *panels, errors = figure.subplots(4, sharex=True)
         for axes, (name, label) in zip(panels, _MEASURES.items(), strict=True):
             if name == "entropy":
@@ -139,14 +139,14 @@ def plot_course(course: xr.Dataset, path: Destination = None) -> Figure:
             _shade(axes, course)
         add_legend(panels[0])
         add_legend(errors)
-        panels[0].set_title(f"{course.learner.item()}, seed {int(course.seed)}", loc="left", fontsize=9)
+        set_title(panels[0], f"{course.learner.item()}, seed {int(course.seed)}")
         figure.align_ylabels()
     return figure
 
 
 def plot_switches(near: xr.Dataset, path: Destination = None) -> Figure:
-    """A column for each learner, since their γ differ several times over."""
-    with drawing((2.6 * near.sizes["learner"] + 2, 6.4), path) as figure:
+    """Plot the steps around a switch, with a column for each learner since their γ differ widely."""
+    with new_figure((2.6 * near.sizes["learner"] + 2, 6.4), path) as figure:
         grid = figure.subplots(4, near.sizes["learner"], sharex=True, squeeze=False)
         for (*panels, errors), learner in zip(grid.T, near.learner.values, strict=True):
             own = near.sel(learner=learner)
@@ -155,7 +155,7 @@ def plot_switches(near: xr.Dataset, path: Destination = None) -> Figure:
             band(errors, own.error_to_new, "black", "to the new one")
             band(errors, own.error_to_old, COLOURS[1], "to the old one", linestyle="--")
             errors.set(xlabel="steps in the new environment", ylim=(0, None))
-            panels[0].set_title(learner, loc="left", fontsize=9)
+            set_title(panels[0], learner)
         for axes, label in zip(grid[:, 0], [*_MEASURES.values(), _ERROR], strict=True):
             axes.set_ylabel(label)
         for axes in grid.flat:
@@ -166,13 +166,13 @@ def plot_switches(near: xr.Dataset, path: Destination = None) -> Figure:
 
 
 def plot_matrices(matrices: xr.DataArray, lag: int, path: Destination = None) -> Figure:
-    with drawing((1.9 * matrices.sizes["learner"] + 1, 4.3), path) as figure:
+    with new_figure((1.9 * matrices.sizes["learner"] + 1, 4.3), path) as figure:
         grid = figure.subplots(2, matrices.sizes["learner"], sharex=True, sharey=True)
         for row, name, own in zip(grid, "AB", matrices.transpose("layout", ...), strict=True):
             for axes, matrix in zip(row, own, strict=True):
                 image = axes.imshow(matrix, vmin=0, vmax=0.5, cmap="viridis")
                 axes.set(xticks=[0, 5, 10, 15], yticks=[0, 5, 10, 15])
-                axes.set_title(f"In {name}: {matrix.learner.item()}", loc="left", fontsize=9)
+                set_title(axes, f"In {name}: {matrix.learner.item()}")
             row[0].set_ylabel("from room")
         for axes in grid[-1]:
             axes.set_xlabel("to room")
@@ -186,7 +186,7 @@ def plot_against_em(
 ) -> Figure:
     """Every learner's error over seeds, and the last steps of one seed under SMiLe and under EM."""
     smile, em = (course.isel(trial=slice(-_STEPS_SHOWN, None)) for course in (smile, em))
-    with drawing((8, 6.4), path) as figure:
+    with new_figure((8, 6.4), path) as figure:
         curves, inferred, surprise = figure.subplots(3, height_ratios=[2.8, 1, 1])
         inferred.sharex(surprise)
         for name, colour, dash in zip(errors.learner.values, cycle(COLOURS), cycle(_DASHES)):
@@ -203,8 +203,8 @@ def plot_against_em(
         surprise.set(xlabel="step", ylabel=f"{smile.learner.item()}:\nsurprise (nats)")
         for axes in (inferred, surprise):
             _shade(axes, smile)
-        curves.set_title("A  Error to the environment in force, over seeds", loc="left", fontsize=9)
-        inferred.set_title(f"B  The last steps of seed {int(smile.seed)}", loc="left", fontsize=9)
+        set_title(curves, "A  Error to the environment in force, over seeds")
+        set_title(inferred, f"B  The last steps of seed {int(smile.seed)}")
         add_legend(curves)
         add_legend(surprise)
         figure.align_ylabels()
@@ -218,12 +218,7 @@ def _noisy(axes: Axes, values: xr.DataArray) -> None:
 
 
 def _shade(axes: Axes, course: xr.Dataset) -> None:
-    style: dict[str, Any] = {
-        "color": GREY,
-        "alpha": 0.18,
-        "linewidth": 0,
-        "transform": axes.get_xaxis_transform(),
-    }
+    style: dict[str, Any] = {"color": GREY, "alpha": 0.18, "lw": 0, "transform": axes.get_xaxis_transform()}
     axes.fill_between(course.trial, 0, 1, where=course.environment == 1, label="in B", **style)
     axes.margins(x=0)
 
@@ -232,7 +227,7 @@ def plot_volatile(ratio: xr.DataArray, reference: str, *, path: Destination = No
     """`ratio` has the dimensions `learner` and `cell`, and each cell a `task`, a `hazard` and a `level`."""
     table = ratio.drop_sel(learner=reference).to_dataframe("ratio").reset_index()
     tasks, learners = table["task"].unique(), table["learner"].unique()
-    with drawing((1.2 + 1.55 * len(learners), 0.4 + 2.3 * len(tasks)), path) as figure:
+    with new_figure((1.2 + 1.55 * len(learners), 0.4 + 2.3 * len(tasks)), path) as figure:
         grid = figure.subplots(len(tasks), len(learners), squeeze=False, sharey=True)
         for (task, learner), cells in table.groupby(["task", "learner"]):
             axes = grid[list(tasks).index(task), list(learners).index(learner)]
@@ -256,7 +251,7 @@ def plot_volatile(ratio: xr.DataArray, reference: str, *, path: Destination = No
 def band(
     axes: Axes, estimate: xr.DataArray, colour: str, label: str = "", linewidth: float = 1.2, **style: Any
 ) -> None:
-    """`estimate` has a `mean` and a `margin` along `statistic`, and one other dimension."""
+    """Draw a mean over seeds and its interval, from the `mean` and `margin` along `statistic`."""
     mean, margin = (estimate.sel(statistic=name) for name in ("mean", "margin"))
     along = mean[mean.dims[0]]
     axes.plot(along, mean, color=colour, label=label, linewidth=linewidth, **style)

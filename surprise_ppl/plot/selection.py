@@ -10,7 +10,7 @@ import xarray as xr
 
 from surprise_ppl.data.names import PADDING, TRIAL, as_list
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.plot.style import COLOURS, spelt
+from surprise_ppl.plot.style import COLOURS, short_text
 
 WINDOW = 300
 _MOST_DRAWN = 5000
@@ -18,8 +18,8 @@ _MOST_OVERLAID_UNASKED = 4
 
 
 @dataclass(frozen=True)
-class View:
-    """One sequence. It has a layer for each overlaid value of a swept parameter, or else one with no name."""
+class Selection:
+    """The sequence that a figure shows, with a named layer for each overlaid value or one unnamed layer."""
 
     layers: list[tuple[str, xr.Dataset]]
     caption: str
@@ -30,7 +30,7 @@ class View:
 
     @property
     def period(self) -> float | None:
-        """Of a result about angles, if it is the same for all that is shown."""
+        """The period of a result about angles, if all the layers share it."""
         periods = [period.values for _, layer in self.layers if (period := period_of(layer)) is not None]
         distinct = np.unique(periods)
         return float(distinct[0]) if len(distinct) == 1 else None
@@ -44,7 +44,7 @@ def outer_dims(result: xr.Dataset) -> tuple[list[str], list[str]]:
     return [dim for dim in outer if dim not in of_data], [dim for dim in outer if dim in of_data]
 
 
-def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
+def select(result: xr.Dataset, selection: Mapping[str, Any]) -> Selection:
     if not isinstance(result, xr.Dataset) or "observation" not in result.attrs:
         raise InputError(
             "sp.plot takes the Dataset that sp.observe returns, with its attributes. From a sweep, take one "
@@ -56,7 +56,7 @@ def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
     swept, sequences = outer_dims(result)
     chosen = {dim: _positions(result, dim, wanted) for dim, wanted in selection.items() if dim != TRIAL}
     notes = [
-        f"{name} {spelt(value.item())}"
+        f"{name} {short_text(value.item())}"
         for name, value in result.coords.items()
         if not value.ndim and name != PADDING
     ]
@@ -65,7 +65,7 @@ def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
     overlaid = _overlaid(result, swept, chosen)
     position |= {dim: chosen.get(dim, [0])[0] for dim in swept if dim not in overlaid}
     notes += [
-        f"{dim} {spelt(result[dim].values[at])}"
+        f"{dim} {short_text(result[dim].values[at])}"
         + (f" (of {result.sizes[dim]})" if dim not in chosen and result.sizes[dim] > 1 else "")
         for dim, at in position.items()
     ]
@@ -76,11 +76,11 @@ def view_of(result: xr.Dataset, selection: Mapping[str, Any]) -> View:
     ]
     shown, window = _window(result.isel({**chosen, **overlaid, **position}), selection.get(TRIAL))
     layers = [
-        (f"{dim} = {spelt(value)}", shown.isel({dim: at}))
+        (f"{dim} = {short_text(value)}", shown.isel({dim: at}))
         for dim in overlaid
         for at, value in enumerate(shown[dim].values)
     ]
-    return View(layers or [("", shown)], ", ".join(notes + window))
+    return Selection(layers or [("", shown)], ", ".join(notes + window))
 
 
 def first_sequence(data: xr.Dataset, dims: list[str], labels: Mapping[str, Any]) -> dict[str, int]:
@@ -102,15 +102,12 @@ def _positions(result: xr.Dataset, dim: str, wanted: Any) -> list[int]:
 
 
 def _same(label: Any, value: Any) -> bool:
-    return (
-        math.isclose(label, value)
-        if isinstance(label, float) and isinstance(value, float)
-        else label == value
-    )
+    both_floats = isinstance(label, float) and isinstance(value, float)
+    return math.isclose(label, value) if both_floats else label == value
 
 
 def _sequence(result: xr.Dataset, dims: list[str], chosen: Mapping[str, list[int]]) -> dict[str, int]:
-    """The first sequence that fits the choice and has trials."""
+    """The position of the first sequence that fits the choice and has trials."""
     if several := [dim for dim in dims if len(chosen.get(dim, [])) > 1]:
         raise InputError(f"A figure shows one sequence, so choose one {several[0]}.")
     fixed = {dim: chosen[dim][0] for dim in dims if dim in chosen}
@@ -126,7 +123,7 @@ def _sequence(result: xr.Dataset, dims: list[str], chosen: Mapping[str, list[int
 
 
 def _overlaid(result: xr.Dataset, swept: list[str], chosen: Mapping[str, list[int]]) -> dict[str, list[int]]:
-    """At most one dimension, with the positions along it."""
+    """Choose at most one swept dimension to overlay, and the positions along it."""
     if asked := {dim: chosen[dim] for dim in swept if len(chosen.get(dim, [])) > 1}:
         if len(asked) > 1 or any(len(positions) > len(COLOURS) for positions in asked.values()):
             raise InputError(f"A figure overlays up to {len(COLOURS)} values of one swept parameter.")
@@ -153,7 +150,7 @@ def _window(sequence: xr.Dataset, wanted: Any) -> tuple[xr.Dataset, list[str]]:
 
 
 def period_of(result: xr.Dataset) -> xr.DataArray | None:
-    """A full turn, for a result of the built-in observer of angles."""
+    """The size of a full turn, if the result is from the built-in observer of angles."""
     if result.attrs.get("model") != "von_mises" or "argument_period" not in result.attrs:
         return None
     for name in ("observer_period", "period"):  # swept, or a column
@@ -162,8 +159,8 @@ def period_of(result: xr.Dataset) -> xr.DataArray | None:
     return xr.DataArray(float(result.attrs["argument_period"].partition(": ")[2]))
 
 
-def unbroken(angles: np.ndarray, period: float) -> list[np.ndarray]:
-    """Lines that leave the panel at one edge as they enter it at the other, and never cross it to wrap."""
+def unwrapped_copies(angles: np.ndarray, period: float) -> list[np.ndarray]:
+    """Copies of the unwrapped angles, a period apart, so that no line jumps across the panel."""
     finite = np.isfinite(angles)
     if not finite.any():
         return [angles]

@@ -34,8 +34,8 @@ _STYLE: Any = {
 
 
 @contextmanager
-def drawing(size: tuple[float, float], path: Destination) -> Iterator[Figure]:
-    """A new figure, which is saved to `path`, or else left with pyplot to be shown."""
+def new_figure(size: tuple[float, float], path: Destination) -> Iterator[Figure]:
+    """Yield a new figure. It is then saved to `path`, or without one is left to pyplot to show."""
     with mpl.rc_context(_STYLE):
         if path is None:
             from matplotlib import pyplot
@@ -54,17 +54,25 @@ def drawing(size: tuple[float, float], path: Destination) -> Iterator[Figure]:
         figure.savefig(file)
 
 
-def spelt(value: object) -> str:
+def short_text(value: object) -> str:
     """A coordinate's value, short enough for a label."""
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
-def literal(text: str) -> str:
-    """Matplotlib would read `$` as mathematics, and leave a label that starts with `_` out of a legend."""
+def escaped(text: str) -> str:
+    """Escape text, since Matplotlib reads `$` as mathematics and hides labels that start with `_`."""
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def tick_label(value: object) -> str:
+    return escaped(short_text(value))
+
+
+def set_title(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=9)
 
 
 def add_legend(axes: Axes, title: str = "") -> None:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="upper left", bbox_to_anchor=(1.005, 1), title=literal(title), alignment="left")
+        axes.legend(loc="upper left", bbox_to_anchor=(1.005, 1), title=escaped(title), alignment="left")

@@ -23,8 +23,17 @@ from surprise_ppl.plot.panels import (
     output_panels,
     summarised_site,
 )
-from surprise_ppl.plot.selection import View, view_of
-from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, drawing, literal, spelt
+from surprise_ppl.plot.selection import Selection, select
+from surprise_ppl.plot.style import (
+    COLOURS,
+    GREY,
+    Destination,
+    add_legend,
+    escaped,
+    new_figure,
+    short_text,
+    tick_label,
+)
 
 _WIDTH, _MARGINS = 11, 0.9  # inches
 _TITLE_WIDTH = 120  # characters
@@ -49,10 +58,10 @@ def plot_trials(result: xr.Dataset, /, *, path: Destination = None, **selection:
             such as `m=[0.1, 1]`; and `trial=slice(first, last)`. The default is the first 300 trials of
             the first sequence. The title says what is shown.
     """
-    view = view_of(result, selection)
-    panels = _panels(view)
+    selected = select(result, selection)
+    panels = _panels(selected)
     heights = [panel.height for panel in panels]
-    with drawing((_WIDTH, sum(heights) + _MARGINS), path) as figure:
+    with new_figure((_WIDTH, sum(heights) + _MARGINS), path) as figure:
         column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
         for axes, panel in zip(column, panels, strict=True):
             axes.margins(x=0.005)
@@ -61,51 +70,49 @@ def plot_trials(result: xr.Dataset, /, *, path: Destination = None, **selection:
         column[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         # The legend and the caption say which swept values are shown.
         rule = re.sub(r"=\[.*?\]", " swept", result.attrs["rule"])
-        rule = re.sub(r"\d+\.\d{7,}(e-\d+)?", lambda number: spelt(float(number[0])), rule)
+        rule = re.sub(r"\d+\.\d{7,}(e-\d+)?", lambda number: short_text(float(number[0])), rule)
         heading = f"{result.attrs['model']} observer, {rule}"
-        caption = view.caption
+        caption = selected.caption
         if "ess" in result:
-            caption = "; ".join(
-                filter(None, [caption, "bands other than ± sd are ± 2 Monte Carlo standard errors"])
-            )
+            caption += "; " * bool(caption) + "bands other than ± sd are ± 2 Monte Carlo standard errors"
         lines = [*textwrap.wrap(heading, _TITLE_WIDTH), *textwrap.wrap(caption, _TITLE_WIDTH)]
-        column[0].set_title(literal("\n".join(lines)), loc="left", fontsize=10)
+        column[0].set_title(escaped("\n".join(lines)), loc="left", fontsize=10)
         figure.align_ylabels()
     return figure
 
 
-def _panels(view: View) -> list[Panel]:
-    result = view.first
-    top, drawn = outcome_panel(view)
+def _panels(selected: Selection) -> list[Panel]:
+    result = selected.first
+    top, drawn = outcome_panel(selected)
     sites = {str(name): summarised_site(result, str(name)) for name in result.data_vars}
     drawn += [f"{site}_sd" for site in sites.values() if site]
     drawn += [f"{name}_se" for name in sites]  # they are bands in their outputs' panels
     # The probabilities of a discrete site say all that its mean would.
     drawn += [name for name, site in sites.items() if f"{site}_probabilities" in result]
     names = sorted(set(sites) - set(drawn), key=lambda name: (_rank(result, name), list(sites).index(name)))
-    return [top, *(panel for name in names for panel in output_panels(view, name))]
+    return [top, *(panel for name in names for panel in output_panels(selected, name))]
 
 
 def _rank(result: xr.Dataset, name: str) -> int:
-    """Predictions and beliefs come first, and γ and the sample size last."""
+    """The order of the panels: predictions and beliefs come first, and γ and the sample size last."""
     if "_probabilities" in name or result[name].attrs.get("units", "").startswith("as "):
         return 0
     return {"gamma": 2, "ess": 3}.get(name, 1)
 
 
-def outcome_panel(view: View) -> tuple[Panel, list[str]]:
-    """The panel, and the outputs that need no other."""
-    result = view.first
+def outcome_panel(selected: Selection) -> tuple[Panel, list[str]]:
+    """The panel of the outcomes, and the outputs that it shows and that need no panel of their own."""
+    result = selected.first
     observation = result[result.attrs["observation"]]
     codes, categories = encode(observation)
     outcomes = observation.copy(data=codes.astype(float))
-    if view.period:
-        outcomes %= view.period
-    label = spelt(observation.attrs.get("column", observation.name))
+    if selected.period:
+        outcomes %= selected.period
+    label = short_text(observation.attrs.get("column", observation.name))
     by_class = [name for name, output in result.data_vars.items() if CLASS in output.dims]
 
     if outcomes.ndim == 1 and (by_class or (categories and len(categories) != 2)):
-        classes = [spelt(name) for name in categories or range(result.sizes[CLASS])]
+        classes = [short_text(name) for name in categories or range(result.sizes[CLASS])]
         # The belief about each class says what the prediction would.
         repeated = ["prediction"] if any(str(name).endswith("_mean") for name in by_class) else []
         height = min(0.55 + 0.17 * len(classes), 2)
@@ -125,17 +132,16 @@ def outcome_panel(view: View) -> tuple[Panel, list[str]]:
             dots(axes, outcomes[TRIAL].values, row, name, color=colour, alpha=0.65)
         _mark_missing(axes, outcomes)
         if overlay:
-            draw_output(axes, view, overlay, described=True)
+            draw_output(axes, selected, overlay, described=True)
         else:
             add_legend(axes)
-        axes.set_ylabel(literal(label))
+        axes.set_ylabel(escaped(label))
         if categories:
-            ticks = [literal(spelt(categories[0])), "0.5", literal(spelt(categories[1]))]
+            ticks = [tick_label(categories[0]), "0.5", tick_label(categories[1])]
             axes.set_yticks([0, 0.5, 1], ticks)
 
-    return Panel(draw, 2.4), ["prediction", f"{site}_mean", f"{site}_sd"] if site else [
-        "prediction"
-    ] * predicts
+    covered = ["prediction", f"{site}_mean", f"{site}_sd"] if site else ["prediction"] * predicts
+    return Panel(draw, 2.4), covered
 
 
 def _expected_outcome(result: xr.Dataset) -> str | None:
@@ -159,7 +165,7 @@ def _draw_classes(axes: Axes, outcomes: xr.DataArray, classes: list[str], label:
         axes.vlines(trials, code - 0.35, code + 0.35, color=colour, linewidth=1)
     _mark_missing(axes, outcomes)
     name_rows(axes, classes)
-    axes.set(ylim=(-0.8, len(classes) - 0.4), ylabel=literal(label))
+    axes.set(ylim=(-0.8, len(classes) - 0.4), ylabel=escaped(label))
     add_legend(axes)
 
 

@@ -58,11 +58,11 @@ class Motion(_Channel):
 
 
 def _patches(image: Array) -> Array:
-    """(rows, columns, CELL, CELL)."""
+    """Split an image into patches, with axes (rows, columns, CELL, CELL)."""
     return image.reshape(image.shape[0] // CELL, CELL, -1, CELL).swapaxes(1, 2)
 
 
-class _Still(MapModel):
+class _PatchStatistic(MapModel):
     @staticmethod
     @abstractmethod
     def statistic(frame: Array) -> Array | np.ndarray: ...
@@ -72,7 +72,7 @@ class _Still(MapModel):
 
 
 @dataclass(frozen=True)
-class Variance(_Still):
+class Variance(_PatchStatistic):
     """The variance of intensity, given as its square root, which predicts gaze better once blurred."""
 
     name = "variance"
@@ -85,7 +85,7 @@ class Variance(_Still):
 
 
 @dataclass(frozen=True)
-class Orientation(_Still):
+class Orientation(_PatchStatistic):
     """The density of fine edges: oriented energy, summed over four angles."""
 
     name = "orientation"
@@ -102,7 +102,7 @@ def _grey_levels(frame: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Entropy(_Still):
+class Entropy(_PatchStatistic):
     """The entropy of the histogram of grey levels."""
 
     name = "entropy"
@@ -119,7 +119,7 @@ class Entropy(_Still):
 
 
 @dataclass(frozen=True)
-class Dct(_Still):
+class Dct(_PatchStatistic):
     """How many coefficients of the discrete cosine transform are large enough to see."""
 
     name = "dct"
@@ -135,7 +135,7 @@ class Dct(_Still):
 
 @dataclass(frozen=True)
 class Saliency(MapModel):
-    """Competition leaves a lone peak standing and suppresses a map that has many."""
+    """Itti and Koch's saliency. Competition keeps a map's lone peak and suppresses a map that has many."""
 
     name = "saliency"
     channels = tuple(CHANNELS)
@@ -147,7 +147,7 @@ class Saliency(MapModel):
 
 @compiled
 def conspicuity(pairs: list[Array]) -> Array:
-    """(channel, rows, columns), after competition within each map, each feature and each channel."""
+    """The maps (channel, rows, columns) after competition within each map, feature and channel."""
     maps = jnp.stack(pairs)
     maps -= maps.min(axis=(2, 3), keepdims=True)
     peaks = maps.max(axis=(2, 3), keepdims=True)
@@ -156,7 +156,7 @@ def conspicuity(pairs: list[Array]) -> Array:
 
 
 def compete(maps: Array) -> Array:
-    """Rounds of short-range excitation and long-range inhibition."""
+    """Apply several rounds of short-range excitation and long-range inhibition."""
     side = max(maps.shape[-2:])
 
     def spread(maps: Array, gain: float, share: float) -> Array:

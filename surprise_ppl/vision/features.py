@@ -47,14 +47,14 @@ TICK = 1 / 30  # seconds: the frame interval for which the model's constants wer
 
 
 def blur_matrix(size: int, taps: int) -> np.ndarray:
-    """A binomial blur. Taps that fall outside are dropped, and the rest weighted up."""
+    """The matrix of a binomial blur. Taps outside the image are dropped, and the rest are renormalised."""
     offsets = np.subtract.outer(np.arange(size), np.arange(size))
     weights = np.where(np.abs(offsets) <= taps // 2, binom(taps - 1, np.abs(offsets) + taps // 2), 0)
     return weights / weights.sum(axis=1, keepdims=True)
 
 
 def reduction_matrix(size: int, taps: int, octaves: int) -> np.ndarray:
-    """Blur and keep every second sample, `octaves` times over."""
+    """The matrix that blurs and keeps every second sample, `octaves` times over."""
     matrix = np.eye(size)
     for _ in range(octaves):
         matrix = blur_matrix(len(matrix), taps)[:-1:2] @ matrix
@@ -80,7 +80,7 @@ def reduced(images: Array, taps: int, octaves: int = 1) -> Array:
 
 
 def _bands(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """The weights as (tap, output), how far the taps reach, and the step between outputs."""
+    """Return a banded matrix's weights as (tap, output), the reach of its taps, and its stride."""
     rows, columns = np.nonzero(matrix)
     step = matrix.shape[1] // len(matrix)
     reach = int(np.abs(columns - step * rows).max())
@@ -90,9 +90,9 @@ def _bands(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
 
 
 def _filtered_down(rows: Array, matrix: np.ndarray) -> Array:
-    """Of images laid one under another, with a blank row added at each end.
+    """Filter vertically a stack of images laid one under another, and add a blank row at each end.
 
-    Nothing is padded, since XLA does not vectorise padding. A tap that leaves its image has no weight.
+    Nothing is padded, since XLA does not vectorise padding. A tap that leaves its image has zero weight.
     """
     (bands, reach, step), (count, size) = _bands(matrix), matrix.shape
     centres = np.add.outer(np.arange(0, len(rows), size), step * np.arange(count)).ravel()
@@ -108,7 +108,7 @@ def _filtered_down(rows: Array, matrix: np.ndarray) -> Array:
 
 
 def _filtered_across(rows: Array, matrix: np.ndarray) -> Array:
-    """Taps run on into the next row, or into a blank one at either end, where they have no weight."""
+    """Filter horizontally. Taps that run into the next row or a blank one have zero weight."""
     (bands, reach, step), (count, width) = _bands(matrix), matrix.shape
     terms = [
         band
@@ -128,7 +128,7 @@ def intensity(frame: Array) -> Array:
 
 
 def opponent_colours(frame: Array) -> tuple[Array, Array]:
-    """Red less green and blue less yellow, whatever the brightness."""
+    """The red–green and blue–yellow opponent signals, normalised for brightness."""
     r, g, b = _planes(frame)
     total = r + g + b
     scale = jnp.where(total < _DARKEST_COLOUR, 0, 255 / total)
@@ -139,7 +139,7 @@ def opponent_colours(frame: Array) -> tuple[Array, Array]:
 
 
 def oriented_energy(image: Array) -> Array:
-    """(4 angles, height, width): the magnitude of the finest detail, demodulated along each angle."""
+    """The magnitude of the Laplacian demodulated along each of four angles, as (4, height, width)."""
     angles = np.arange(4)[:, None, None] * np.pi / 4
     down = _CARRIER * np.sin(angles) * np.arange(image.shape[0])[:, None]
     across = _CARRIER * np.cos(angles) * np.arange(image.shape[1])
@@ -152,7 +152,7 @@ def oriented_energy(image: Array) -> Array:
 
 
 def motion_energy(now: Array, before: Array) -> Array:
-    """(4 directions, height, width): Reichardt detectors tuned to a step of one pixel."""
+    """The responses of Reichardt detectors to a step of one pixel, as (4 directions, height, width)."""
     height, width = now.shape
     now_around, before_around = jnp.pad(now, 1), jnp.pad(before, 1)
     shifts = [np.s_[y : y + height, x : x + width] for y, x in ((1, 0), (1, 2), (0, 1), (2, 1))]
@@ -162,7 +162,7 @@ def motion_energy(now: Array, before: Array) -> Array:
 
 @compiled
 def finest_level(frame: Array, earlier: Array) -> tuple[Array, ...]:
-    """Intensity, two colours and flicker at the finest level used, then a softer intensity for edges."""
+    """Intensity, two colours and flicker at pyramid level 2, and a smoother intensity for orientation."""
     grey = intensity(frame)
     planes = grey, *opponent_colours(frame), jnp.abs(grey - intensity(earlier))
     return *(reduced(plane, 5, _FINEST) for plane in planes), reduced(grey, 9, _FINEST)
@@ -170,7 +170,7 @@ def finest_level(frame: Array, earlier: Array) -> tuple[Array, ...]:
 
 @compiled
 def contrasts(finest: tuple[Array, ...], earlier_grey: Array) -> list[Array]:
-    """(feature, rows, columns) for each pair of scales."""
+    """The centre–surround maps (feature, rows, columns) of each pair of levels."""
     plain, soft = jnp.stack([earlier_grey, *finest[:-1]]), finest[-1]
     levels = {}
     for level in range(_FINEST, _COARSEST + 1):
@@ -182,9 +182,7 @@ def contrasts(finest: tuple[Array, ...], earlier_grey: Array) -> list[Array]:
 
 def _contrast(centre: Array, surround: Array, octaves: int) -> Array:
     (height, width), (rows, columns) = centre.shape[1:], surround.shape[1:]
-    wide = jnp.matmul(
-        surround, np.eye(columns, dtype=np.float32)[:, _repeats(width, columns)], precision="highest"
-    )
+    wide = _product(surround, np.eye(columns, dtype=np.float32)[:, _repeats(width, columns)])
     difference = centre - wide[:, _repeats(height, rows)]
     # An edge counts only where the centre has more of it. The other features count both ways.
     mirror = np.where(np.arange(FEATURES) < CHANNELS["orientation"].start, -1, 0).astype(np.float32)
@@ -194,7 +192,7 @@ def _contrast(centre: Array, surround: Array, octaves: int) -> Array:
 
 
 def _repeats(fine: int, coarse: int) -> np.ndarray:
-    """For each fine sample, the coarse one that covers it."""
+    """The index of the coarse sample that covers each fine one."""
     return np.minimum(np.arange(fine) // (fine // coarse), coarse - 1)
 
 
@@ -204,24 +202,27 @@ def _fading(size: int, border: int) -> np.ndarray:
 
 
 def channel_means(maps: np.ndarray) -> np.ndarray:
-    """(frame, feature, rows, columns) to (frame, channel, rows, columns)."""
+    """Average each channel's features: (frame, feature, y, x) becomes (frame, channel, y, x)."""
     return np.stack([maps[:, features].mean(axis=1) for features in CHANNELS.values()], axis=1)
 
 
 def in_parallel(function: Callable, items: Iterable) -> list:
-    """A frame's programs are too small for XLA to spread well, so each core takes whole ones."""
+    """Map over threads. One frame's computation is too small for XLA to spread over the cores."""
     with ThreadPoolExecutor(cores()) as pool:
         return list(pool.map(lambda item: jax.block_until_ready(function(item)), items))
 
 
 class FeatureStream:
-    """Flicker and motion compare a frame with the earlier one that is nearest to a tick before it."""
+    """The feature maps of consecutive chunks of a video.
+
+    Flicker and motion compare each frame with the earlier one that is nearest to a tick before it.
+    """
 
     def __init__(self) -> None:
         self._recent: deque[dict[str, Any]] = deque()
 
     def __call__(self, frames: np.ndarray, times: np.ndarray) -> list[list[Array]]:
-        """For each frame and each pair of scales, (feature, rows, columns)."""
+        """Return an array (feature, rows, columns) for each frame and each pair of levels."""
         pairs = [
             self._paired({"time": time, "frame": frame}) for frame, time in zip(frames, times, strict=True)
         ]

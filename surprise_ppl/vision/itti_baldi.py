@@ -41,12 +41,12 @@ _LEAST_WEIGHT = 0.01  # of the greatest
 LEVELS = 5
 BACKGROUND = 5.0  # the count of a detector that sees nothing
 
-type Measure = Callable[[Gamma, Array], Array]  # nats, from a prior and a count
+type Measure = Callable[[Gamma, Array], Array]  # surprise in nats, from a prior and a count
 
 
 @cache
 def _factors(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The weights as a short sum of separable filters, and one over their total at each cell."""
+    """Factor the neighbourhood's weights into separable filters, and give 1/(their total) at each cell."""
     squared = np.add.outer(np.arange(rows) ** 2, np.arange(columns) ** 2)
     weights = np.exp(-squared / (2 * _REACH**2)) - _HOLE_DEPTH * np.exp(-squared / (2 * _HOLE**2))
     weights[weights <= _LEAST_WEIGHT * weights.max()] = 0
@@ -61,17 +61,10 @@ def _factors(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 def neighbourhood_mean(maps: Array) -> Array:
-    """Of (map, rows, columns)."""
+    """The weighted mean of the cells around each cell, for maps of shape (map, rows, columns)."""
     down, across, per_total = _factors(*maps.shape[1:])
-    return (
-        jnp.einsum(
-            "ryv,mvrx->myx",
-            down,
-            jnp.einsum("mvu,rux->mvrx", maps, across, precision="highest"),
-            precision="highest",
-        )
-        * per_total
-    )
+    filtered = jnp.einsum("mvu,rux->mvrx", maps, across, precision="highest")
+    return jnp.einsum("ryv,mvrx->myx", down, filtered, precision="highest") * per_total
 
 
 def _posterior(prior: Gamma, count: Array) -> Gamma:
@@ -79,6 +72,7 @@ def _posterior(prior: Gamma, count: Array) -> Gamma:
 
 
 def bayesian(prior: Gamma, count: Array) -> Array:
+    """KL(posterior ‖ prior)."""
     return _posterior(prior, count).divergence(prior, Gamma(-count, -jnp.ones_like(prior.rate)))
 
 
@@ -88,32 +82,32 @@ def shannon(prior: Gamma, count: Array) -> Array:
     return -log_poisson(count, posterior.mean()) - prior.log_ratio(posterior, step)
 
 
-class Memory(NamedTuple):
-    """Of one track: the cells themselves, or their neighbourhoods. Arrays are (feature, cell)."""
+class ChainState(NamedTuple):
+    """The state of the chain for the cells, or for their neighbourhoods. Arrays are (feature, cell)."""
 
     shown: Array  # the count from the frame on the screen
-    means: tuple[Array, ...]  # of each level, when that frame appeared
+    means: tuple[Array, ...]  # each observer's mean when that frame appeared
 
 
-def blank_memory(rows: int, columns: int) -> tuple[Memory, Memory]:
+def initial_state(rows: int, columns: int) -> tuple[ChainState, ChainState]:
     background = jnp.asarray(np.full((FEATURES, rows * columns), BACKGROUND, np.float32))
-    return (Memory(background, (background,) * LEVELS),) * 2
+    return (ChainState(background, (background,) * LEVELS),) * 2
 
 
 def _retention(ticks: np.ndarray, forgetting: float) -> np.ndarray:
-    """(frame, level, level): how the means' distances from a constant count shrink over `ticks`.
+    """The matrices (frame, level, level) by which the means approach a constant count over `ticks`.
 
-    It is a power, whole or not, of the matrix for one tick, and holds negative binomial probabilities.
+    Each is a real power of the matrix for one tick, and its entries are negative binomial probabilities.
     """
     below = np.subtract.outer(np.arange(LEVELS), np.arange(LEVELS))
     ticks, steps = ticks[:, None, None], np.abs(below)
     return np.tril(poch(ticks, steps) / factorial(steps) * forgetting**ticks * (1 - forgetting) ** steps)
 
 
-def passage(ticks: np.ndarray, forgetting: float) -> tuple[np.ndarray, np.ndarray]:
-    """What watching each frame for its `ticks` does: the retention, and each (level, feature)'s gain.
+def transition(ticks: np.ndarray, forgetting: float) -> tuple[np.ndarray, np.ndarray]:
+    """The retention of the means, and the gain of each (level, feature), over each frame's `ticks`.
 
-    After its first tick a frame is a still picture, with no flicker or motion left to see.
+    After its first tick a frame is a still picture, so its flicker and motion count for that tick alone.
     """
     whole, still = _retention(ticks, forgetting), _retention(np.maximum(ticks - 1, 0), forgetting)
     gain = np.repeat(1 - whole.sum(axis=-1, keepdims=True), FEATURES, axis=-1)
@@ -122,23 +116,23 @@ def passage(ticks: np.ndarray, forgetting: float) -> tuple[np.ndarray, np.ndarra
     return whole.astype(np.float32), gain.astype(np.float32)
 
 
-def _watched(memory: Memory, retention: Array, gain: Array) -> tuple[Array, ...]:
+def _advanced_means(state: ChainState, retention: Array, gain: Array) -> tuple[Array, ...]:
     return tuple(
         BACKGROUND
-        + gain[level, :, None] * (memory.shown - BACKGROUND)
-        + sum(retention[level, k] * (memory.means[k] - BACKGROUND) for k in range(level + 1))
+        + gain[level, :, None] * (state.shown - BACKGROUND)
+        + sum(retention[level, k] * (state.means[k] - BACKGROUND) for k in range(level + 1))
         for level in range(LEVELS)
     )
 
 
 def _observe(
-    memory: tuple[Memory, Memory],
+    state: tuple[ChainState, ChainState],
     features: Array,
     elapsed: tuple[Array, Array],
     settings: Array,
     measure: Measure,
-) -> tuple[tuple[Memory, Memory], Array]:
-    """The memory and the surprise when a new frame appears. `settings` are forgetting and spatial weight."""
+) -> tuple[tuple[ChainState, ChainState], Array]:
+    """Update the state with a new frame, and score it. `settings` holds ζ and the spatial weight."""
     forgetting, spatial_weight = settings
     rate = forgetting / (1 - forgetting)
 
@@ -149,9 +143,13 @@ def _observe(
         maps.reshape(FEATURES, -1) + BACKGROUND for maps in (features, neighbourhood_mean(features))
     )
     own, around = held(
-        (Memory(count, _watched(memory[0], *elapsed)), Memory(nearby, _watched(memory[1], *elapsed)))
+        (
+            ChainState(count, _advanced_means(state[0], *elapsed)),
+            ChainState(nearby, _advanced_means(state[1], *elapsed)),
+        )
     )
     count, nearby = own.shown, around.shown
+    # Surprise is (∏ over the observers of temporal + weight·spatial)^(1/15), with each term in bits.
     product = jnp.float32(1)
     for mean, mean_around in zip(own.means, around.means, strict=True):
         nats = measure(prior(mean), count) + spatial_weight * measure(prior(nearby), count)
@@ -161,24 +159,24 @@ def _observe(
 
 
 @partial(compiled, static_argnames="measure")
-def watch(
-    memory: tuple[Memory, Memory],
+def run_chain(
+    state: tuple[ChainState, ChainState],
     features: list[Array],
     elapsed: tuple[Array, Array],
     count: int,
     settings: Array,
     measure: Measure,
-) -> tuple[tuple[Memory, Memory], Array]:
-    """The memory after the first `count` frames, and their surprise. The rest only pad to a fixed length."""
+) -> tuple[tuple[ChainState, ChainState], Array]:
+    """Return the state after the first `count` frames, and their surprise. Later frames are padding."""
 
     def step(frame: Array, carry: tuple) -> tuple:
-        memory, maps = carry
-        memory, surprise = _observe(
-            memory, maps[frame], (elapsed[0][frame], elapsed[1][frame]), settings, measure
+        state, maps = carry
+        state, surprise = _observe(
+            state, maps[frame], (elapsed[0][frame], elapsed[1][frame]), settings, measure
         )
-        return memory, maps.at[frame].set(surprise)
+        return state, maps.at[frame].set(surprise)
 
-    return lax.fori_loop(0, count, step, (memory, jnp.stack(features)))
+    return lax.fori_loop(0, count, step, (state, jnp.stack(features)))
 
 
 @dataclass(frozen=True)
@@ -205,7 +203,7 @@ class IttiBaldi(MapModel):
         Checks().nonnegative(spatial_weight=self.spatial_weight)
 
     def start(self, layout: Layout) -> Mapper:
-        return _Watcher(self, layout)
+        return _SurpriseMapper(self, layout)
 
 
 @dataclass(frozen=True)
@@ -217,10 +215,10 @@ class Outlier(IttiBaldi):
     measure: ClassVar = staticmethod(shannon)
 
 
-class _Watcher:
+class _SurpriseMapper:
     def __init__(self, model: IttiBaldi, layout: Layout) -> None:
         self._model, self._features = model, FeatureStream()
-        self._memories = [blank_memory(layout.rows, layout.columns)] * len(PAIRS)
+        self._states = [initial_state(layout.rows, layout.columns)] * len(PAIRS)
         self._seen, self._last_time = 0, 0.0
 
     def __call__(self, frames: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -230,22 +228,18 @@ class _Watcher:
         gaps = np.diff(times, prepend=self._last_time if self._seen else times[0])
         padding = [len(frames) - 1] * (CHUNK_FRAMES - len(frames))
         order = [*range(len(frames)), *padding]
-        elapsed = passage(gaps[order] / TICK, model.forgetting)
+        elapsed = transition(gaps[order] / TICK, model.forgetting)
         settings = np.array([model.forgetting, model.spatial_weight], np.float32)
         features = self._features(frames, times)
 
-        def follow(pair: int) -> np.ndarray:
-            self._memories[pair], maps = watch(
-                self._memories[pair],
-                [features[k][pair] for k in order],
-                elapsed,
-                len(frames),
-                settings,
-                model.measure,
+        def run_pair(pair: int) -> np.ndarray:
+            own = [features[k][pair] for k in order]
+            self._states[pair], maps = run_chain(
+                self._states[pair], own, elapsed, len(frames), settings, model.measure
             )
             return channel_means(np.asarray(maps)[: len(frames)])
 
-        maps = np.mean(in_parallel(follow, range(len(PAIRS))), axis=0)
+        maps = np.mean(in_parallel(run_pair, range(len(PAIRS))), axis=0)
         if not self._seen:  # flicker needs two frames
             maps[0, model.channels.index("flicker")] = 0
         self._seen, self._last_time = self._seen + len(frames), times[-1]

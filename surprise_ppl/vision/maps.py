@@ -75,11 +75,11 @@ def surprise_maps(
     if channels:
         _check_channels(models)
     source = open_video(video, frame_rate, times, strict)
-    run = _Run(source, layout_of(source, grid), models, several, channels, blur)
+    run = _MappingRun(source, layout_of(source, grid), models, several, channels, blur)
     if store is None:
-        return in_memory(run.pieces(progress), run.label)
+        return run.label(np.concatenate(list(run.map_chunks(progress))))
     require_other_file(video, store)
-    return on_disk(run.pieces(progress), run.label, store)
+    return _stored(run.map_chunks(progress), run.label, store)
 
 
 def _check_channels(models: Mapping[str, MapModel]) -> None:
@@ -94,8 +94,8 @@ def _settings(model: MapModel) -> dict[str, str]:
     return {"settings": repr(model)} if is_dataclass(model) and fields(model) else {}
 
 
-class _Run:
-    """One pass over a video."""
+class _MappingRun:
+    """One pass of the models over a video, which records the times that label their maps."""
 
     def __init__(
         self,
@@ -111,8 +111,8 @@ class _Run:
         self._times: list[float] = []
         self._end = 0.0
 
-    def pieces(self, progress: Progress | None) -> Iterator[np.ndarray]:
-        """(frame, [model], [channel], y, x)."""
+    def map_chunks(self, progress: Progress | None) -> Iterator[np.ndarray]:
+        """Yield the maps of each chunk of frames, with axes (frame, [model], [channel], y, x)."""
         running = [(m, m.frame_size(self._layout), m.start(self._layout)) for m in self._models.values()]
         with closing(chunks(self._video, list({size for _, size, _ in running}))) as stream:
             for times, self._end, pictures in stream:
@@ -161,32 +161,28 @@ class _Run:
         return xr.DataArray(np.moveaxis(values, 0, len(leading)), coords, dims, name, attrs)
 
 
-def frame_blocks(count: int) -> Iterator[slice]:
-    """Runs of frames that are short enough to hold in memory."""
+def _frame_blocks(count: int) -> Iterator[slice]:
+    """Split the frames into slices that are short enough to hold in memory."""
     return (slice(start, min(start + _BLOCK_FRAMES, count)) for start in range(0, count, _BLOCK_FRAMES))
 
 
-def in_memory(pieces: Iterable[np.ndarray], label: Label) -> xr.DataArray:
-    return label(np.concatenate(list(pieces)))
-
-
-def on_disk(pieces: Iterable[np.ndarray], label: Label, store: str | PathLike[str]) -> xr.DataArray:
-    """Only decoding tells how many frames there are, so maps wait in a nameless file until it ends."""
+def _stored(map_chunks: Iterable[np.ndarray], label: Label, store: str | PathLike[str]) -> xr.DataArray:
+    """Stream maps into netCDF. They wait in a temporary file until their number is known."""
     path = Path(store).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: store must name a file in a folder that exists.")
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         count = 0
-        for piece in pieces:
-            spool.write(piece.tobytes())
-            count += len(piece)
+        for chunk in map_chunks:
+            spool.write(chunk.tobytes())
+            count += len(chunk)
         spool.seek(0)
-        blank = label(np.broadcast_to(np.float32(np.nan), (count, *piece.shape[1:])))
+        blank = label(np.broadcast_to(np.float32(np.nan), (count, *chunk.shape[1:])))
         axis = blank.dims.index("frame")
         with filling_netcdf(blank.to_dataset(), path, np.float32) as variables:
-            for frames in frame_blocks(count):
-                data = spool.read((frames.stop - frames.start) * piece[0].nbytes)
-                block = np.frombuffer(data, np.float32).reshape(-1, *piece.shape[1:])
+            for frames in _frame_blocks(count):
+                data = spool.read((frames.stop - frames.start) * chunk[0].nbytes)
+                block = np.frombuffer(data, np.float32).reshape(-1, *chunk.shape[1:])
                 variables[str(blank.name)][*[slice(None)] * axis, frames] = np.moveaxis(block, 0, axis)
     return load_maps(path)
 
@@ -213,14 +209,14 @@ def time_course(maps: xr.DataArray, statistic: str = "mean", interval: float | N
         raise InputError(f"There is no statistic {statistic!r}. {suggest(statistic, _STATISTICS)}")
     if interval is not None:
         check_interval(interval)
-    blocks = (maps.isel(frame=frames).astype(float) for frames in frame_blocks(maps.sizes["frame"]))
+    blocks = (maps.isel(frame=frames).astype(float) for frames in _frame_blocks(maps.sizes["frame"]))
     course = xr.concat([getattr(block, statistic)(("y", "x")) for block in blocks], "frame")
     course = course.assign_attrs(maps.attrs)
     return course if interval is None else resampled(course, interval)
 
 
 def combined(values: xr.DataArray) -> xr.DataArray:
-    """The mean of the channels, if they are apart."""
+    """Average over the `channel` dimension, if there is one."""
     return values.mean("channel", keep_attrs=True) if "channel" in values.dims else values
 
 
@@ -241,7 +237,7 @@ def check_interval(interval: Any) -> None:
 
 
 def frame_edges(course: xr.DataArray) -> np.ndarray:
-    """When each frame appears, and when the last one goes."""
+    """The onset of each frame, followed by the end of the last."""
     onsets = course["time"].values
     whole = course["frame"].values[-1] == course.attrs.get("frames", 0) - 1
     return np.append(

@@ -48,7 +48,7 @@ MODELS = {
 
 
 class Layout(NamedTuple):
-    """A video, and the grid of cells that covers its whole picture."""
+    """A video's size and rate, and the grid of cells that covers its picture."""
 
     columns: int
     rows: int
@@ -71,11 +71,11 @@ class MapModel(ABC):
 
     @abstractmethod
     def start(self, layout: Layout) -> Mapper:
-        """A mapper that has seen nothing yet."""
+        """Return a new mapper for one pass over a video."""
 
 
 def layout_of(video: Video, grid: Any = None) -> Layout:
-    """By default, about as many cells as the published 40×30, as nearly square as they can be."""
+    """Choose the grid. The default has about as many cells as the published 40×30, nearly square."""
     if grid is None:
         side = min(math.sqrt(video.width * video.height / _CELLS), min(video.width, video.height) / _FEWEST)
         grid = [min(round(length / side), _MOST) for length in (video.width, video.height)]
@@ -96,7 +96,7 @@ def check_blur(blur: Any) -> None:
 
 
 def blurred(maps: np.ndarray, blur: float | Sequence[float]) -> np.ndarray:
-    """A Gaussian blur of the last two axes, by a σ for both or each. Edges reflect, to favour no place."""
+    """Blur the last two axes by one σ or one for each. Edges reflect, so that no place is favoured."""
     return gaussian_filter(maps, blur, mode="reflect", axes=(-2, -1)) if np.any(blur) else maps
 
 
@@ -116,7 +116,7 @@ def resolve(model: str | MapModel) -> MapModel:
 
 
 def by_label(given: Any) -> dict[str, Any]:
-    """One model, a list or a dict of them, as a dict. Names are left as they are."""
+    """Turn one model, a list or a dict of them into a dict by label. Names are not resolved."""
     if isinstance(given, Mapping):
         models = {str(label): one for label, one in given.items()}
     else:

@@ -10,7 +10,7 @@ from itertools import islice
 from numbers import Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from surprise_ppl.vision import require
 from surprise_ppl.vision.containers import is_cut_short
 
 type Size = tuple[int, int]  # width, height
+# Both kinds have a `name`, the `width` and `height` as displayed, a mean `frame_rate`, `expected_frames`, the
+# `faults` that were passed over so far, and a method that yields the `frames` in the order of display.
+type Video = ArrayVideo | FileVideo
 
 _LEAST_SIDE = 32
 
@@ -42,18 +45,6 @@ class Frame(NamedTuple):
     time: float  # seconds since playback began
     duration: float  # as the source states it; only the last frame's is not implied by the times
     pictures: dict[Size, np.ndarray]  # (height, width, 3) uint8 RGB, at each size that was asked for
-
-
-class Video(Protocol):
-    name: str
-    width: int  # as displayed: after rotation, in square pixels
-    height: int
-    frame_rate: float  # on average
-    expected_frames: int
-    faults: list[str]  # damage that has been passed over so far, in words
-
-    def frames(self, sizes: Sequence[Size]) -> Iterator[Frame]:
-        """Every frame, in the order of display."""
 
 
 def open_video(video: Any, frame_rate: float | None = None, times: Any = None, strict: bool = True) -> Video:
@@ -136,16 +127,16 @@ def _resized(picture: np.ndarray, size: Size) -> np.ndarray:
 
 
 class FileVideo:
-    """Damage raises an error if `strict`. Otherwise it is listed in `faults`, and the rest is decoded."""
+    """A video file. Damage raises an error if `strict`, and is otherwise listed in `faults` and skipped."""
 
     def __init__(self, path: str | PathLike[str], strict: bool = True) -> None:
         self.path, self.name, self._strict = _existing(Path(path).expanduser()), str(path), strict
         self.faults: list[str] = []
         with self._opened() as (container, stream):
-            found = survey(container, stream, self.path, self.name)
+            found = _scan_packets(container, stream, self.path, self.name)
         self.expected_frames, self.frame_rate, truncation, self._sound_start = found
         if truncation:
-            self._found(truncation)
+            self._report(truncation)
         with self._opened() as (container, stream):
             if (first := next(self._decoded(container, stream), None)) is None:
                 raise InputError(f"No frame of {self.name} can be decoded.")
@@ -154,12 +145,12 @@ class FileVideo:
                     f"{self.name} uses colour matrix {first.colorspace} of ITU-T H.273, which cannot be "
                     "converted to RGB. Encode it again with the matrix of BT.709."
                 )
-            self._orientation = orientation_of(first, self.name)
+            self._orientation = _orientation_of(first, self.name)
             stretched = round(first.width * (stream.sample_aspect_ratio or 1))
             self.width, self.height = self._orientation.turned((stretched, first.height))
 
     def frames(self, sizes: Sequence[Size]) -> Iterator[Frame]:
-        return on_one_clock(self._stamped(sizes), self._sound_start)
+        return _on_playback_clock(self._stamped(sizes), self._sound_start)
 
     def _stamped(self, sizes: Sequence[Size]) -> Iterator[Frame]:
         scalers = {size: require("av.video.reformatter").VideoReformatter() for size in sizes}
@@ -178,15 +169,15 @@ class FileVideo:
             try:
                 frames = packet.decode()
             except require("av").InvalidDataError:
-                self._found(f"is damaged near frame {count}")
+                self._report(f"is damaged near frame {count}")
                 continue
             for frame in frames:
                 if frame.is_corrupt or frame.decode_error_flags:
-                    self._found(f"is damaged near frame {count}")
+                    self._report(f"is damaged near frame {count}")
                 count += 1
                 yield frame
 
-    def _found(self, fault: str) -> None:
+    def _report(self, fault: str) -> None:
         if self._strict:
             raise InputError(
                 f"{self.name} {fault}. Copy or download it again, or turn `strict` off to map what is left."
@@ -214,7 +205,7 @@ class FileVideo:
             with av.open(str(self.path.absolute()), options={"protocol_whitelist": "file"}) as container:
                 cover = av.stream.Disposition.attached_pic
                 streams = [stream for stream in container.streams.video if not stream.disposition & cover]
-                if not streams or container.format.name == "tty":  # which draws a text file
+                if not streams or container.format.name == "tty":  # This format renders a text file.
                     holds = "only sound" if container.streams.audio else "no pictures"
                     raise InputError(f"{self.name} has no video: it holds {holds}.")
                 yield container, streams[0]
@@ -234,54 +225,57 @@ def _existing(path: Path) -> Path:
     return path
 
 
-class Survey(NamedTuple):
+class _PacketSummary(NamedTuple):
     frames: int
     frame_rate: float
-    truncation: str  # in words; empty for a whole file
+    truncation: str  # describes the cut, or is empty for a whole file
     sound_start: float  # the time stamp at which the sound begins, or infinity for a silent file
 
 
-def survey(container: Any, stream: Any, path: Path, name: str) -> Survey:
+def _scan_packets(container: Any, stream: Any, path: Path, name: str) -> _PacketSummary:
+    """Read the packets without decoding them, so that a cut is found before any maps are made."""
     count, first, last, end, cut = 0, math.inf, -math.inf, -math.inf, False
     kind, last_packet, guessed = container.format.name.partition(",")[0], (0, 0), False
     for packet in container.demux():
         if not packet.size:
             continue
-        mine = packet.stream.index == stream.index
-        if mine and not count:
+        is_video = packet.stream.index == stream.index
+        if is_video and not count:
             guessed = kind == "avi" and packet.pts != packet.dts
         last_packet = max(last_packet, (packet.pos or 0, packet.size))
-        count += mine and not packet.is_discard
-        cut = packet.is_corrupt if mine else cut
+        count += is_video and not packet.is_discard
+        cut = packet.is_corrupt if is_video else cut
         if (tick := packet.dts if packet.pts is None else packet.pts) is not None:
             time = float(tick * packet.time_base)
             end = max(end, time + float((packet.duration or 0) * packet.time_base))
-            if mine and not packet.is_discard:
+            if is_video and not packet.is_discard:
                 first, last = min(first, time), max(last, time)
     if not count:
         raise InputError(f"{name} holds no frames. It may be truncated: copy or download it again.")
     rate = (count - 1) / (last - first) if last > first else float(stream.guessed_rate or 25)
-    promised = _promised_seconds(container, stream)
+    stated = _stated_duration(container, stream)
     sounds = [own for own in container.streams.audio if own.start_time is not None]
     sound_start = min((float(own.start_time * own.time_base) for own in sounds), default=math.inf)
     if guessed:  # AVI stores no time stamps, and those that FFmpeg guesses for H.264 are one frame late.
         sound_start += float(stream.time_base)
     cut = cut or is_cut_short(path, kind, last_packet)
-    if cut or (last >= first and end + max(_SLACK, 2 / rate) < promised):
-        of = f" of {promised:.2f} s" if promised > end else ""
-        return Survey(count, rate, f"is truncated: it breaks off at {max(end, 0):.2f} s{of}", sound_start)
-    return Survey(count, rate, "", sound_start)
+    if cut or (last >= first and end + max(_SLACK, 2 / rate) < stated):
+        of = f" of {stated:.2f} s" if stated > end else ""
+        return _PacketSummary(
+            count, rate, f"is truncated: it breaks off at {max(end, 0):.2f} s{of}", sound_start
+        )
+    return _PacketSummary(count, rate, "", sound_start)
 
 
-def _promised_seconds(container: Any, stream: Any) -> float:
+def _stated_duration(container: Any, stream: Any) -> float:
     if container.format.name == "avi":  # FFmpeg shortens an AVI's duration to suit the size of the file
         return float(stream.frames * stream.time_base)
     stated = container.format.name.partition(",")[0] in _STATE_THEIR_DURATION
     return (container.duration or 0) * _MICROSECOND if stated else 0
 
 
-class Orientation(NamedTuple):
-    """The steps from a stored picture to the displayed one, in order."""
+class _Orientation(NamedTuple):
+    """The transposition and mirroring, in that order, that turn a stored picture into the displayed one."""
 
     transposed: bool = False
     step_x: int = 1  # −1 mirrors
@@ -294,24 +288,24 @@ class Orientation(NamedTuple):
         return (picture.swapaxes(0, 1) if self.transposed else picture)[:: self.step_y, :: self.step_x]
 
 
-def orientation_of(frame: Any, name: str) -> Orientation:
-    """From the display matrix, which sends the stored point (p, q) to (a·p + c·q, b·p + d·q)."""
+def _orientation_of(frame: Any, name: str) -> _Orientation:
+    """Read the display matrix, which sends the stored point (p, q) to (a·p + c·q, b·p + d·q)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
-        return Orientation()
+        return _Orientation()
     (a, b), (c, d) = np.sign(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]).tolist()
     if a and d and not (b or c):
-        return Orientation(False, a, d)
+        return _Orientation(False, a, d)
     if b and c and not (a or d):
-        return Orientation(True, c, b)
+        return _Orientation(True, c, b)
     raise InputError(
         f"{name} asks to be shown turned by {frame.rotation}°, and only quarter turns are supported. "
         "Encode it again as it is shown."
     )
 
 
-def on_one_clock(frames: Iterable[Frame], sound_start: float) -> Iterator[Frame]:
-    """Frames with increasing times, which count from the first frame or sound, whichever is earlier."""
+def _on_playback_clock(frames: Iterable[Frame], sound_start: float) -> Iterator[Frame]:
+    """Make the times increase, counting from the first frame or the first sound, whichever is earlier."""
     origin, time = None, -math.inf
     for frame in _sorted(_without_restarts(frames)):
         origin = min(frame.time, sound_start) if origin is None else origin
@@ -320,7 +314,7 @@ def on_one_clock(frames: Iterable[Frame], sound_start: float) -> Iterator[Frame]
 
 
 def _without_restarts(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """Where recordings were joined end to end, the stamps jump back and the film goes on."""
+    """Continue the times where the stamps jump back, as they do between recordings that were joined."""
     offset, latest, last_duration = 0.0, -math.inf, 0.0
     for frame in frames:
         if frame.time + offset < latest - _REORDER_DEPTH * frame.duration:
@@ -330,7 +324,7 @@ def _without_restarts(frames: Iterable[Frame]) -> Iterator[Frame]:
 
 
 def _sorted(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """Decoders give pictures in the order of display, but AVI stamps them in the order of storage."""
+    """Sort the times alone. Decoders give pictures in display order, but AVI stamps them in storage order."""
     waiting: deque[Frame] = deque()
     times: list[float] = []
     for frame in frames:
@@ -349,6 +343,7 @@ class Chunk(NamedTuple):
 
 
 def chunks(video: Video, sizes: Sequence[Size]) -> Generator[Chunk]:
+    """Yield stacks of frames, decoding the next on another thread while the last is in use."""
     frames = video.frames(sizes)
 
     def read() -> Chunk | None:

@@ -51,3 +51,27 @@ class Seen(sp.vision.MapModel):
 
     def start(self, layout):
         return lambda frames, times: np.moveaxis(frames, -1, 1)
+
+
+def seen(video, **options):
+    return sp.vision.surprise_maps(video, Seen(), **options)
+
+
+def encoded(path, codec, pictures, *, pixels="yuv420p", options=None, delay=0, sound=None, sound_delay=0):
+    """A film at 25 frames a second, whose pictures and sound each begin after a delay in frames."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, 25)
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = *pictures.shape[1:3], pixels, 1
+        if sound:
+            track = container.add_stream(sound, 48000, layout="mono")
+            silence = np.zeros((1, 1920 * (len(pictures) + delay)), np.int16)
+            frame = av.AudioFrame.from_ndarray(silence, format="s16", layout="mono")
+            frame.sample_rate, frame.pts, frame.time_base = 48000, 1920 * sound_delay, Fraction(1, 48000)
+            container.mux(track.encode(frame) + track.encode(None))
+        for index, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
+            frame.pts, frame.time_base = index + delay, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path

@@ -12,11 +12,7 @@ import pandas as pd
 import pytest
 
 import surprise_ppl as sp
-from tests.vision.films import Seen, brightening, noise, write_film
-
-
-def seen(video, **options):
-    return sp.vision.surprise_maps(video, Seen(), **options)
+from tests.vision.films import Seen, brightening, encoded, noise, seen, write_film
 
 
 @pytest.mark.parametrize(
@@ -132,36 +128,6 @@ def test_a_matrix_that_cannot_be_converted(tmp_path):
         plain_colour(tmp_path / "a.mkv", (64, 48), (100, 100, 200), "yuv420p", 8, False)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.avi", "a.mkv"])
-def test_a_truncated_file_is_refused_unless_asked_for(tmp_path, name):
-    path = write_film(tmp_path / name, noise(60), options={"movflags": "faststart"} if "mp4" in name else {})
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
-    with pytest.raises(sp.InputError, match=rf"{name} is truncated: it breaks off at [01]\.\d+ s of 2\.0"):
-        seen(path)
-    with pytest.warns(UserWarning, match=r"is truncated.* \d+ frames were mapped"):
-        assert 15 < len(seen(path, strict=False)) < 45
-
-
-def encoded(path, codec, pictures, *, pixels="yuv420p", options=None, delay=0, sound=None, sound_delay=0):
-    """A film at 25 frames a second, whose pictures and sound each begin after a delay in frames."""
-    with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, 25)
-        encoder = stream.codec_context
-        encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = *pictures.shape[1:3], pixels, 1
-        if sound:
-            track = container.add_stream(sound, 48000, layout="mono")
-            silence = np.zeros((1, 1920 * (len(pictures) + delay)), np.int16)
-            frame = av.AudioFrame.from_ndarray(silence, format="s16", layout="mono")
-            frame.sample_rate, frame.pts, frame.time_base = 48000, 1920 * sound_delay, Fraction(1, 48000)
-            container.mux(track.encode(frame) + track.encode(None))
-        for index, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
-            frame.pts, frame.time_base = index + delay, Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-    return path
-
-
 @pytest.mark.parametrize(
     ("name", "codec", "sound"),
     [
@@ -221,43 +187,6 @@ def test_gaze_on_a_video_that_starts_late(tmp_path):
     )
     with pytest.raises(sp.InputError, match=r"first frame comes 2 s after its sound.*clip_onset"):
         nss(path, early)
-
-
-CONTAINERS = [
-    ("gif", "gif", "rgb8", None),
-    ("y4m", "wrapped_avframe", "yuv420p", None),
-    ("apng", "apng", "rgb24", None),
-    ("mjpeg", "mjpeg", "yuvj420p", None),
-    ("mp4", "libx264", "yuv420p", {"movflags": "frag_every_frame+empty_moov"}),
-    ("webm", "libvpx", "yuv420p", {"live": "1"}),
-    *((kind, "libx264", "yuv420p", None) for kind in ("mkv", "avi", "ts", "m2ts", "flv", "nut")),
-    *((kind, "mpeg2video", "yuv420p", None) for kind in ("mpg", "vob", "mxf")),
-    *((kind, "libvpx", "yuv420p", None) for kind in ("ivf", "ogv")),
-    ("wmv", "wmv2", "yuv420p", None),
-    ("swf", "flv", "yuv420p", None),
-]
-
-
-@pytest.mark.parametrize(("kind", "codec", "pixels", "options"), CONTAINERS)
-def test_a_cut_is_found_wherever_it_falls(tmp_path, kind, codec, pixels, options):
-    path = encoded(tmp_path / f"a.{kind}", codec, noise(12), pixels=pixels, options=options)
-    whole = path.read_bytes()
-    assert len(seen(path)) == 12
-    for share in np.random.default_rng(0).uniform(0.3, 0.97, 8):
-        path.write_bytes(whole[: int(share * len(whole)) | 1])  # An odd length is no boundary of a packet.
-        with pytest.raises(sp.InputError, match="truncated"):
-            seen(path)
-
-
-@pytest.mark.parametrize("extra", [bytes(5), bytes(600), b"\x7f\xff\xff\xffa camera's own trailer"])
-def test_bytes_after_a_whole_file_are_no_cut(tmp_path, extra):
-    for kind, codec, pixels in [
-        ("gif", "gif", "rgb8"),
-        *((k, "mpeg4", "yuv420p") for k in ("mp4", "mkv", "avi")),
-    ]:
-        path = encoded(tmp_path / f"a.{kind}", codec, noise(4), pixels=pixels)
-        path.write_bytes(path.read_bytes() + extra)
-        assert len(seen(path)) == 4
 
 
 def test_damage_in_the_middle(tmp_path):

@@ -17,6 +17,7 @@ from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, sc
 
 USUAL_BLURS = [0, 0.5, 1, 2, 3, 4]
 _FOR_VIDEOS = ["itti_baldi", "frame_difference", "central_blob"]
+_HANDLED_HERE = ("workplace", "clips", "gaze", "model", "blur")  # The other settings go to `score_gaze`.
 
 
 def run(
@@ -45,6 +46,7 @@ def run(
     encoding: str | None = None,
     clip_onset: Any = None,
 ) -> Outcome:
+    options = {name: value for name, value in locals().items() if name not in _HANDLED_HERE}
     try:
         found = find_clips(clips)
         if model is None and not any(clip.maps for clip in found.values()):
@@ -52,33 +54,8 @@ def run(
         if blur is None:
             blur = USUAL_BLURS if len(found) >= FEWEST_TO_CHOOSE_BLUR else 0
         with terminal.working("Scoring") as progress:
-            scores = score_gaze(
-                clips,
-                gaze,
-                model,
-                blur=blur,
-                min_amplitude=min_amplitude,
-                start=start,
-                lead=lead,
-                panel=panel,
-                resamples=resamples,
-                seed=workplace.settings["seed"],
-                store=store,
-                progress=progress,
-                columns=columns,
-                kind=kind,
-                time_unit=time_unit,
-                clip_onset=clip_onset,
-                video_box=video_box,
-                pixels_per_degree=pixels_per_degree,
-                where=where,
-                recode=recode,
-                sheet=sheet,
-                header=header,
-                footer=footer,
-                decimal=decimal,
-                encoding=encoding,
-            )
+            seed = workplace.settings["seed"]
+            scores = score_gaze(clips, gaze, model, blur=blur, seed=seed, progress=progress, **options)
     except InputError as error:
         raise InputError(_as_settings(str(error))) from error
     return _outcome(scores.sel(model=ranked(scores), versus=ranked(scores)))

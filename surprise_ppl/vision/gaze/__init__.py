@@ -1,1 +1,1 @@
-"""Maps against eye movements: tables → landings → tallies for each clip → scores with intervals."""
+"""Scoring maps against gaze. Tables become recordings, then saccades, then scores with intervals."""

@@ -13,9 +13,9 @@ from surprise_ppl.data.cells import spell
 from surprise_ppl.data.files import find_files
 from surprise_ppl.data.names import as_list
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.vision.gaze.metrics import Showing
+from surprise_ppl.vision.gaze.metrics import SaccadeMaps
 from surprise_ppl.vision.gaze.other_observers import OTHER_OBSERVERS, gaze_density
-from surprise_ppl.vision.gaze.recordings import STANDARD_GRID, Screen
+from surprise_ppl.vision.gaze.recordings import STANDARD_GRID, Screen, frames_at
 from surprise_ppl.vision.gaze.saccades import Landings
 from surprise_ppl.vision.maps import load_maps, surprise_maps
 from surprise_ppl.vision.models import MODELS, by_label, cell_centres, resolve
@@ -24,8 +24,6 @@ _MAPS = ".nc"
 _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ogv", ".webm", ".wmv")
 _RUN_MAPS, _RUN_OVERLAY = "results.nc", "overlay.mp4"  # from job=video, whose overlay nobody watched
 _DIMS = ("frame", "y", "x")
-
-_ROUNDING = 1e-7  # s; an onset that falls on a frame's own time belongs to that frame
 
 
 @dataclass
@@ -75,7 +73,7 @@ def by_model(maps: xr.DataArray, label: str | None, clip: str) -> dict[str, xr.D
 
 
 def _entries(given: Any, label: str | None) -> Iterator[tuple[str | None, str, Any]]:
-    """A model's label if there is one, a clip's name, and its video or maps."""
+    """Yield the model's label if there is one, the clip's name, and its video or maps."""
     if isinstance(given, Mapping):
         for key, value in given.items():
             if isinstance(value, Mapping):
@@ -95,7 +93,7 @@ def _entries(given: Any, label: str | None) -> Iterator[tuple[str | None, str, A
 
 
 def _inside(path: Any) -> list[Any]:
-    """A folder's videos, or else its maps. Anything else stands for itself."""
+    """List a folder's videos, or else its maps. Anything but a folder is returned as it is."""
     if not isinstance(path, str | PathLike) or not (folder := Path(path).expanduser()).is_dir():
         return [path]
     if (folder / _RUN_MAPS).is_file() and (folder / _RUN_OVERLAY).is_file():
@@ -110,7 +108,7 @@ def _inside(path: Any) -> list[Any]:
 
 
 def choose_models(model: Any, clips: Mapping[str, Clip]) -> dict[str, Any]:
-    """By label: a MapModel to run, the name of maps that exist, or OTHER_OBSERVERS."""
+    """Give, for each label, a MapModel to run, the name of saved maps, or OTHER_OBSERVERS."""
     saved = list(dict.fromkeys(name for clip in clips.values() for name in clip.maps))
     models = by_label((saved or "itti_baldi") if model is None else model)
     for label, one in models.items():
@@ -131,7 +129,7 @@ def choose_models(model: Any, clips: Mapping[str, Clip]) -> dict[str, Any]:
 def map_videos(
     clips: Mapping[str, Clip], models: Mapping[str, Any], folder: Path, done: Callable[[], None]
 ) -> dict[str, str]:
-    """Gives each clip its maps, decoding it once. Returns the name of each model's maps."""
+    """Make each clip's maps, decoding its video once. Return the name of each model's maps."""
     running = {label: one for label, one in models.items() if not isinstance(one, str)}
     files = {name: folder / f"{name.replace('/', '_')}.nc" for name in clips if running}
     if taken := [file for file in files.values() if file.exists()]:
@@ -143,18 +141,18 @@ def map_videos(
     return {label: label if label in running else one for label, one in models.items()}
 
 
-def showing(model: str, name: str, clip: Clip, landings: Landings) -> Showing:
+def saccade_maps(model: str, name: str, clip: Clip, landings: Landings) -> SaccadeMaps:
     if model == OTHER_OBSERVERS:
-        return Showing(landings, STANDARD_GRID, lambda at: gaze_density(landings.others[at], clip.screen))
+        return SaccadeMaps(landings, STANDARD_GRID, lambda at: gaze_density(landings.others[at], clip.screen))
     maps = clip.maps[model]
-    frames = np.searchsorted(maps["time"].values, landings.onset + _ROUNDING, side="right") - 1
+    frames = frames_at(maps, landings.onset)
     place = f"The maps of {name!r} by {model!r}"
     _require_whole(maps, clip, place)
-    return Showing(landings, maps.shape[1:], lambda at: _read(maps, np.maximum(frames[at], 0), place))
+    return SaccadeMaps(landings, maps.shape[1:], lambda at: _read(maps, np.maximum(frames[at], 0), place))
 
 
 def _require_whole(maps: xr.DataArray, clip: Clip, place: str) -> None:
-    """Selecting from a DataArray keeps its attributes, which then describe a clip that is not there."""
+    """Refuse maps that were cropped in time or space, whose attributes still describe the whole clip."""
     time, screen = maps["time"].values, clip.screen
     slack = 2 * np.diff(time).max(initial=0) + 0.1 * screen.duration
     if time[0] > screen.start + slack or (len(time) > 1 and time[-1] < screen.duration - slack):

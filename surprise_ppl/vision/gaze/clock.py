@@ -8,8 +8,15 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.vision.gaze.recordings import Recording, Screen, cells_at
-from surprise_ppl.vision.gaze.tables import Format
+from surprise_ppl.vision.gaze.recordings import (
+    VALUES_AT_ONCE,
+    Recording,
+    Screen,
+    cells_at,
+    frames_at,
+    standardised,
+)
+from surprise_ppl.vision.gaze.tables import GazeFormat
 
 if TYPE_CHECKING:
     from surprise_ppl.vision.gaze.saccades import Landings
@@ -19,7 +26,6 @@ _JITTER = 0.1  # seconds by which the clocks of a tracker and a display may diff
 _SLACK = 0.5  # seconds by which a recording may begin or end late; also about the longest usual fixation
 _MOST_OFFSETS = 200
 _FEWEST_MOMENTS, _LEAST_T = 8, 6  # for maps to show an offset that the times do not suggest
-_VALUES_AT_ONCE = 2**21
 _STATE_THE_ONSET = (
     "Give `clip_onset`, the time on the gaze's clock at which the clip began: a number, one for each clip, "
     "or the name of a column. If the times do count from the start of the clip, give clip_onset=0."
@@ -37,12 +43,14 @@ class Offsets(NamedTuple):
     possible: tuple[float, float] = (0, 0)
 
 
-def check_clock(recordings: Sequence[Recording], clip: str, screen: Screen, written: Format) -> Offsets:
+def check_clock(
+    recordings: Sequence[Recording], clip: str, screen: Screen, gaze_format: GazeFormat
+) -> Offsets:
     """Refuse recordings whose times show that their clock is not the clip's, and return what is unsure."""
 
     def refuse(suspects: Sequence[Recording], finding: str) -> InputError:
         first, last = min(own.time[0] for own in suspects), max(own.time[-1] for own in suspects)
-        units = "" if written.time_unit else " Give time_unit='ms' for milliseconds."
+        units = "" if gaze_format.time_unit else " Give time_unit='ms' for milliseconds."
         return InputError(
             f"{suspects[0].place}{' and others' * (len(suspects) > 1)}: gaze on {clip!r} ({screen}) runs "
             f"from {first:g} to {last:g} s, so {finding}. Time must count from the first frame, or from the "
@@ -50,10 +58,10 @@ def check_clock(recordings: Sequence[Recording], clip: str, screen: Screen, writ
         )
 
     outside = [(own.time < 0) | (own.time >= screen.duration) for own in recordings]
-    stated = written.clip_onset is not None
+    stated = gaze_format.clip_onset is not None
     share = np.concatenate(outside).mean()
-    if share == 1 or (share > _MOST_OUTSIDE and not (stated and written.time_unit)):
-        both = ", unless both `time_unit` and `clip_onset` are right as they are" * bool(share < 1)
+    if share == 1 or (share > _MOST_OUTSIDE and not (stated and gaze_format.time_unit)):
+        both = " (if that is intended, state both `time_unit` and `clip_onset`)" * bool(share < 1)
         raise refuse(recordings, f"{share:.0%} of it is outside the clip{both}")
     for own, rows in zip(recordings, outside, strict=True):
         if len(rows) > 1 and rows.all():
@@ -129,13 +137,11 @@ def _nss_by_offset(models: list[xr.DataArray], landings: Landings, offsets: np.n
     times = np.vstack([landings.onset, landings.onset - offsets])
     nss = np.full((len(models), *times.shape), np.nan)
     for maps, scores in zip(models, nss, strict=True):
-        frames = np.searchsorted(maps["time"].values, times, side="right") - 1
+        frames = frames_at(maps, times)
         cells = np.broadcast_to(cells_at(landings.relative, maps.shape), frames.shape)
-        step = max(1, _VALUES_AT_ONCE * len(maps) // maps.size)
+        step = max(1, VALUES_AT_ONCE * len(maps) // maps.size)
         for first in range(0, len(maps), step):
-            values = maps[first : first + step].values.reshape(-1, maps.size // len(maps)).astype(float)
-            sd = values.std(axis=1, keepdims=True)
-            standard = (values - values.mean(axis=1, keepdims=True)) / np.where(sd > 0, sd, 1)
+            standard = standardised(maps[first : first + step].values.astype(float))
             inside = (frames >= first) & (frames < first + step)
             scores[inside] = standard[frames[inside] - first, cells[inside]]
     return nss

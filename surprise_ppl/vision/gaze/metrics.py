@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from surprise_ppl.vision.gaze.recordings import cells_at
+from surprise_ppl.vision.gaze.recordings import VALUES_AT_ONCE, cells_at, standardised
 from surprise_ppl.vision.gaze.saccades import Landings
 from surprise_ppl.vision.models import blurred
 
@@ -25,7 +25,6 @@ SCORES = {
     "above_average": "share of landings where the map is above its frame's mean",
     "above_average_by_chance": "share of random places where the map is above its frame's mean",
 }
-_VALUES_AT_ONCE = 2**21
 
 _KL_BINS = 10
 # Fine enough that the AUC of the histograms is that of the values, even for maps with a few tall peaks.
@@ -34,25 +33,25 @@ _KL_STARTS = np.searchsorted(_EDGES, np.arange(_KL_BINS) / _KL_BINS)
 BINS = len(_EDGES)
 
 STATISTICS = ("estimate", "low", "high")
-_FEWEST_CLIPS = 3  # every resample of two that has a shuffled AUC has the same one
+_FEWEST_CLIPS = 3  # With two, every resample that has a shuffled AUC has the same one.
 _TAILS = (0.025, 0.975)
 
 
 @dataclass(frozen=True)
-class Showing:
+class SaccadeMaps:
     """A model's maps of one clip, at the moments when its saccades began."""
 
     landings: Landings
     shape: tuple[int, ...]
     read: Callable[[slice], np.ndarray]
 
-    def pieces(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Some landings, their maps and their cells."""
+    def chunks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yield slices of the landings, each with their maps and the cells that they landed in."""
         cells = cells_at(self.landings.relative, self.shape)
-        step = max(1, _VALUES_AT_ONCE // max(int(np.prod(self.shape)), BINS))
+        step = max(1, VALUES_AT_ONCE // max(int(np.prod(self.shape)), BINS))
         for start in range(0, len(cells), step):
-            piece = slice(start, start + step)
-            yield piece, self.read(piece).astype(float), cells[piece]
+            chunk = slice(start, start + step)
+            yield chunk, self.read(chunk).astype(float), cells[chunk]
 
     def blurred(self, frames: np.ndarray, blur: float) -> np.ndarray:
         screen = self.landings.screen
@@ -61,17 +60,17 @@ class Showing:
 
 
 @dataclass(frozen=True)
-class Tally:
-    blur: np.ndarray  # (clip,): the one used
-    by_blur: np.ndarray  # (blur,): shuffled AUC if all clips had it
-    count: np.ndarray  # (clip,)
-    weight: np.ndarray  # (level, clip)
-    wins: np.ndarray  # (level, clip, clip)
-    sums: np.ndarray  # (level, clip, 3)
-    histograms: np.ndarray  # (level, clip, 2, bin)
+class ClipSums:
+    blur: np.ndarray  # (clip,): the σ that was chosen
+    by_blur: np.ndarray  # (blur,): the shuffled AUC with that σ on every clip
+    count: np.ndarray  # (clip,): the number of landings
+    weight: np.ndarray  # (level, clip): their total weight at each level of agreement
+    wins: np.ndarray  # (level, clip, clip): see `shuffled_auc`
+    sums: np.ndarray  # (level, clip, 3): of the three values of `at_landings`
+    histograms: np.ndarray  # (level, clip, 2, bin): see `disc_histograms`
 
     def scores(self, copies: np.ndarray, level: int) -> np.ndarray:
-        """(score, sample), for samples that hold `copies` (sample, clip) of each clip."""
+        """The scores (score, sample) of resamples that hold `copies` (sample, clip) of each clip."""
         histograms = np.tensordot(copies, self.histograms[level], 1)
         with np.errstate(invalid="ignore"):
             nss, above, by_chance = (copies @ self.sums[level]).T / (copies @ self.weight[level])
@@ -79,7 +78,7 @@ class Tally:
         return np.stack([shuffled, nss, kl(histograms), auc(histograms), above, by_chance])
 
     def by_clip(self) -> np.ndarray:
-        """(score, clip)"""
+        """Each clip's own scores, with axes (score, clip)."""
         scores = self.scores(np.eye(len(self.count)), 0)
         with np.errstate(invalid="ignore"):
             pairs = self.count * (self.count.sum() - self.count)
@@ -87,17 +86,22 @@ class Tally:
         return scores
 
 
-def tally(showings: Sequence[Showing], weights: Sequence[np.ndarray], blurs: np.ndarray) -> Tally:
-    """`weights` has an array (level, landing) for each clip; the first level is all ones."""
-    count = np.array([len(showing.landings) for showing in showings])
-    everywhere = np.concatenate([showing.landings.relative for showing in showings])
-    clips = list(zip(showings, weights, strict=True))
-    wins = np.stack([_wins(showing, own, blurs, everywhere, count) for showing, own in clips], axis=2)
+def sum_by_clip(
+    clip_maps: Sequence[SaccadeMaps], weights: Sequence[np.ndarray], blurs: np.ndarray
+) -> ClipSums:
+    """Sum one model's scores by clip. Each clip has `weights` (level, landing), all 1 at the first level."""
+    count = np.array([len(saccade_maps.landings) for saccade_maps in clip_maps])
+    everywhere = np.concatenate([saccade_maps.landings.relative for saccade_maps in clip_maps])
+    clips = list(zip(clip_maps, weights, strict=True))
+    wins = np.stack(
+        [_wins(saccade_maps, own, blurs, everywhere, count) for saccade_maps, own in clips], axis=2
+    )
     chosen = blurs_leaving_out(wins[:, 0], count)
     sums, histograms = zip(
-        *(_uniform(*clip, blurs[at]) for clip, at in zip(clips, chosen, strict=True)), strict=True
+        *(_sums_against_uniform(*clip, blurs[at]) for clip, at in zip(clips, chosen, strict=True)),
+        strict=True,
     )
-    return Tally(
+    return ClipSums(
         blur=blurs[chosen],
         by_blur=np.concatenate(
             [shuffled_auc(own, count, count, np.ones((1, len(count)))) for own in wins[:, 0]]
@@ -111,29 +115,35 @@ def tally(showings: Sequence[Showing], weights: Sequence[np.ndarray], blurs: np.
 
 
 def _wins(
-    showing: Showing, weights: np.ndarray, blurs: np.ndarray, everywhere: np.ndarray, count: np.ndarray
+    saccade_maps: SaccadeMaps,
+    weights: np.ndarray,
+    blurs: np.ndarray,
+    everywhere: np.ndarray,
+    count: np.ndarray,
 ) -> np.ndarray:
-    """(blur, level, other clip)"""
-    beaten = np.zeros((len(blurs), len(weights), int(np.prod(showing.shape))))
-    for piece, frames, cells in showing.pieces():
+    """Count how many of each clip's landings these outrank, with axes (blur, level, other clip)."""
+    beaten = np.zeros((len(blurs), len(weights), int(np.prod(saccade_maps.shape))))
+    for chunk, frames, cells in saccade_maps.chunks():
         for at, blur in enumerate(blurs):
-            beaten[at] += weights[:, piece] @ outranked(showing.blurred(frames, blur), cells)
-    by_clip = np.split(cells_at(everywhere, showing.shape), count.cumsum()[:-1])
+            beaten[at] += weights[:, chunk] @ outranked(saccade_maps.blurred(frames, blur), cells)
+    by_clip = np.split(cells_at(everywhere, saccade_maps.shape), count.cumsum()[:-1])
     return np.stack([beaten[..., cells].sum(axis=-1) for cells in by_clip], axis=-1)
 
 
-def _uniform(showing: Showing, weights: np.ndarray, blur: float) -> tuple[np.ndarray, np.ndarray]:
-    radii = showing.landings.radius / showing.landings.screen.spacing(showing.shape)
+def _sums_against_uniform(
+    saccade_maps: SaccadeMaps, weights: np.ndarray, blur: float
+) -> tuple[np.ndarray, np.ndarray]:
+    radii = saccade_maps.landings.radius / saccade_maps.landings.screen.spacing(saccade_maps.shape)
     sums, histograms = np.zeros((len(weights), 3)), np.zeros((len(weights), 2, BINS))
-    for piece, frames, cells in showing.pieces():
-        frames = showing.blurred(frames, blur)
-        sums += weights[:, piece] @ at_landings(frames, cells)
-        histograms += np.tensordot(weights[:, piece], disc_histograms(frames, cells, radii), 1)
+    for chunk, frames, cells in saccade_maps.chunks():
+        frames = saccade_maps.blurred(frames, blur)
+        sums += weights[:, chunk] @ at_landings(frames, cells)
+        histograms += np.tensordot(weights[:, chunk], disc_histograms(frames, cells, radii), 1)
     return sums, histograms
 
 
 def outranked(frames: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """(landing, cell): 1 where the landing's own cell has the greater value, ½ where they tie."""
+    """An array (landing, cell) of 1 where the landing's own cell has the greater value, and ½ for a tie."""
     flat = frames.reshape(len(frames), -1)
     own = flat[np.arange(len(flat)), cells, None]
     return 0.5 * (own > flat) + 0.5 * (own >= flat)
@@ -158,19 +168,16 @@ def blurs_leaving_out(wins: np.ndarray, count: np.ndarray) -> np.ndarray:
 
 
 def at_landings(frames: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """(landing, 3): NSS; whether the map is above its average there; and the share of the map that is."""
-    flat = frames.reshape(len(frames), -1)
-    varies = np.ptp(flat, axis=1, keepdims=True) > 0
-    centred = np.where(varies, flat - flat.mean(axis=1, keepdims=True), 0)
-    own = centred[np.arange(len(flat)), cells]
-    nss = own / np.where(varies[:, 0], centred.std(axis=1), 1)
-    return np.stack([nss, own > 0, (centred > 0).mean(axis=1)], axis=1)
+    """For each landing: its NSS, whether the map is above its mean there, and the share of cells that are."""
+    standard = standardised(frames)
+    nss = standard[np.arange(len(frames)), cells]
+    return np.stack([nss, nss > 0, (standard > 0).mean(axis=1)], axis=1)
 
 
 def disc_histograms(frames: np.ndarray, cells: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """(landing, 2, bin): the greatest value in a disc over the frame's greatest, at the landing and anywhere.
+    """Histograms (landing, 2, bin) of a disc's maximum over the frame's, at the landing and at every cell.
 
-    Every cell is counted once, which is the limit of drawing random endpoints again and again.
+    Counting every cell once is the limit of the paper's repeated random endpoints.
     """
     count = len(frames)
     frames = frames - np.minimum(frames.min(axis=(1, 2), keepdims=True), 0)
@@ -184,7 +191,7 @@ def disc_histograms(frames: np.ndarray, cells: np.ndarray, radii: np.ndarray) ->
 
 
 def _disc_maxima(frames: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """A disc is a stack of rows, so the work grows with its radius and not its area."""
+    """The maximum in a disc around each cell. It is taken row by row, so the cost is linear in the radius."""
     peaks = frames.copy()
     height = frames.shape[1]
     for down in range(min(int(radii[0]) + 1, height)):
@@ -196,12 +203,12 @@ def _disc_maxima(frames: np.ndarray, radii: np.ndarray) -> np.ndarray:
 
 
 def coarse(histograms: np.ndarray) -> np.ndarray:
-    """The paper's ten bins."""
+    """Merge the fine bins into the paper's ten."""
     return np.add.reduceat(histograms, _KL_STARTS, axis=-1)
 
 
 def kl(histograms: np.ndarray) -> np.ndarray:
-    """The mean of both directions, for (..., 2, bin). Half a landing in each bin keeps it finite."""
+    """The symmetric KL between histograms (..., 2, bin). Half a landing in each bin keeps it finite."""
     counts = coarse(histograms) + 0.5
     human, random = np.moveaxis(counts / counts.sum(axis=-1, keepdims=True), -2, 0)
     divergence = 0.5 * ((human - random) * np.log(human / random)).sum(axis=-1)
@@ -216,17 +223,19 @@ def auc(histograms: np.ndarray) -> np.ndarray:
 
 
 def label_scores(
-    tallies: Mapping[str, Tally], clips: list[str], blurs: np.ndarray, resamples: int, seed: int
+    model_sums: Mapping[str, ClipSums], clips: list[str], blurs: np.ndarray, resamples: int, seed: int
 ) -> xr.Dataset:
-    """Every model meets the same samples of clips, so differences are paired."""
-    first = next(iter(tallies.values()))
+    """Label the scores and their intervals. All models share the resamples, so differences are paired."""
+    first = next(iter(model_sums.values()))
     levels, count = first.weight.shape
     copies = resampled_clips(count, resamples, seed)
     # (score, model, level, sample)
-    samples = np.array([[own.scores(copies, level) for level in range(levels)] for own in tallies.values()])
+    samples = np.array(
+        [[own.scores(copies, level) for level in range(levels)] for own in model_sums.values()]
+    )
     samples = np.moveaxis(samples, 2, 0)
     scores = _summarised(samples)
-    differences = np.stack([_summarised(samples[:, [at]] - samples) for at in range(len(tallies))], axis=1)
+    differences = np.stack([_summarised(samples[:, [at]] - samples) for at in range(len(model_sums))], axis=1)
 
     variables: dict[str, Any] = {}
     for (name, meaning), own in zip(SCORES.items(), scores[:, :, 0], strict=True):
@@ -238,15 +247,15 @@ def label_scores(
         "rise": (("score", "model", "agreement", "statistic"), _summarised(samples - samples[:, :, :1])),
         "by_clip": (
             ("score", "model", "clip"),
-            np.stack([own.by_clip() for own in tallies.values()], axis=1),
+            np.stack([own.by_clip() for own in model_sums.values()], axis=1),
         ),
-        "by_blur": (("model", "sigma"), [own.by_blur for own in tallies.values()]),
-        "blur": (("model", "clip"), [own.blur for own in tallies.values()], {"units": "cells"}),
+        "by_blur": (("model", "sigma"), [own.by_blur for own in model_sums.values()]),
+        "blur": (("model", "clip"), [own.blur for own in model_sums.values()], {"units": "cells"}),
         "landings": ("agreement", first.weight.sum(axis=1)),
     }
     coords = {
-        "model": list(tallies),
-        "versus": list(tallies),
+        "model": list(model_sums),
+        "versus": list(model_sums),
         "score": list(SCORES),
         "statistic": list(STATISTICS),
         "agreement": np.arange(1, levels + 1),
@@ -257,14 +266,17 @@ def label_scores(
 
 
 def resampled_clips(count: int, resamples: int, seed: int) -> np.ndarray:
-    """(sample, clip): how often each sample holds each clip. The first is the clips as they are."""
+    """How often each resample holds each clip, as (sample, clip). The first row is the original sample."""
     resamples *= count >= _FEWEST_CLIPS
     drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
     return np.vstack([np.ones(count), drawn])
 
 
 def _summarised(samples: np.ndarray) -> np.ndarray:
-    """The first sample is the clips as they are. A resample of one clip alone has no shuffled AUC."""
+    """The estimate from the first sample, and the percentile interval of the rest.
+
+    NaN is skipped, since a resample that holds only one clip has no shuffled AUC.
+    """
     ordered = np.sort(samples[..., 1:], axis=-1)
     ordered = np.concatenate([ordered, np.full_like(samples[..., :1], np.nan)], axis=-1)
     last = np.isfinite(ordered).sum(axis=-1, keepdims=True) - 1

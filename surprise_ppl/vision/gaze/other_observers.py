@@ -11,17 +11,17 @@ from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.vision.gaze.clock import check_clock, uncertain_clock
 from surprise_ppl.vision.gaze.recordings import STANDARD_GRID, Screen, recordings_of
 from surprise_ppl.vision.gaze.saccades import Landings, gaze_at
-from surprise_ppl.vision.gaze.tables import Format, GazeTables, read_gaze, rows_by_clip
+from surprise_ppl.vision.gaze.tables import GazeFormat, GazeTables, read_gaze, rows_by_clip
 from surprise_ppl.vision.models import Layout, MapModel, Mapper, cell_centres
 
 OTHER_OBSERVERS = "other_observers"
 
 
 def agreement_weights(landings: Landings, panel: int) -> np.ndarray:
-    """(level, landing): the chance that at least 1, 2, … of a panel look within the landing's disc.
+    """The probability (level, landing) that at least 1, 2, … of a panel look within the landing's disc.
 
-    The panel is the saccade's own observer and others drawn at random, so a level means the same
-    however many people watched. A panel that holds everybody gives weights of 0 and 1.
+    The panel is the saccade's own observer and others drawn at random, so a level means the same however
+    many people watched. A panel that holds everybody gives weights of 0 and 1.
     """
     distance = np.linalg.norm(landings.others - landings.position[:, None], axis=-1)
     counts = np.stack([np.isfinite(distance).sum(axis=1), (distance <= landings.radius).sum(axis=1)])
@@ -31,7 +31,7 @@ def agreement_weights(landings: Landings, panel: int) -> np.ndarray:
 
 
 def gaze_density(gaze: np.ndarray, screen: Screen, shape: tuple[int, int] = STANDARD_GRID) -> np.ndarray:
-    """(moment, y, x): a Gaussian one cell wide at each known position of `gaze`, (moment, recording, 2)."""
+    """Maps (time, y, x) with a Gaussian one cell wide at each known position of gaze (time, recording, 2)."""
 
     def bumps(centres: np.ndarray, length: float, cells: int) -> np.ndarray:
         offsets = cell_centres(cells, length) - centres[..., None]
@@ -42,7 +42,7 @@ def gaze_density(gaze: np.ndarray, screen: Screen, shape: tuple[int, int] = STAN
 
 
 class OtherObservers(MapModel):
-    """A Gaussian wherever an observer is looking, except the one to `leave_out`.
+    """Maps with a Gaussian wherever an observer is looking, except the one to `leave_out`.
 
     The video's file names its clip, unless `clip` does. `reading` is as in `score_gaze`.
     """
@@ -51,7 +51,7 @@ class OtherObservers(MapModel):
     units = "observers"
 
     def __init__(self, gaze: GazeTables, leave_out: Any = None, clip: Any = None, **reading: Any) -> None:
-        self._gaze, self._leave_out, self._clip, self._written = gaze, leave_out, clip, Format.of(reading)
+        self._gaze, self._leave_out, self._clip, self._format = gaze, leave_out, clip, GazeFormat.of(reading)
 
     def frame_size(self, layout: Layout) -> tuple[int, int]:
         return layout.columns, layout.rows  # the pictures are not used
@@ -61,9 +61,9 @@ class OtherObservers(MapModel):
         if Path(layout.name).is_file():
             screen, clip = Screen.of_video(layout.name), Path(layout.name).stem
         clip = clip if self._clip is None else spell(self._clip)
-        rows = rows_by_clip(read_gaze(self._gaze, self._written, clip), [clip])[clip]
-        recordings, _ = recordings_of(rows, clip, screen, self._written)
-        if check_clock(recordings, clip, screen, self._written).suspected.any():
+        rows = rows_by_clip(read_gaze(self._gaze, self._format, clip), [clip])[clip]
+        recordings, _ = recordings_of(rows, clip, screen, self._format)
+        if check_clock(recordings, clip, screen, self._format).suspected.any():
             raise uncertain_clock(clip, screen)
         observers = {recording.observer for recording in recordings}
         if self._leave_out is not None:

@@ -11,10 +11,12 @@ import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT, is_finite
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.vision.gaze.tables import Format, place_of
+from surprise_ppl.vision.gaze.tables import GazeFormat, place_of
 from surprise_ppl.vision.video import open_video
 
 STANDARD_GRID = (30, 40)
+VALUES_AT_ONCE = 2**21  # cells of maps that are held in memory together
+_ROUNDING = 1e-7  # s; a time that falls on a frame's onset belongs to that frame
 _SAME_LENGTH = 0.1  # s
 
 MISSING, REPEATED, OTHER_EVENT = "missing a value", "repeated", "not a fixation"
@@ -27,7 +29,7 @@ _MOST_STEPS_BACK = 0.25  # in a table that is in order of time
 
 _MOST_OFF_THE_FRAME = 0.25
 _FEWEST_TO_JUDGE = 20  # rows
-# How far across and down the frame nearly all gaze reaches, if its units are wrong, or may be.
+# Gaze that keeps within these shares of the frame's top left is refused, or warned of, as in wrong units.
 _CORNER, _QUADRANT = 0.15, 0.55
 _BOX = "video_box=(left, top, width, height), the video's place in the gaze's own units"
 
@@ -65,7 +67,7 @@ class Screen:
 
     @property
     def cell(self) -> float:
-        """The side, in pixels, of a square 1/1200 of the frame: lengths in it suit any grid or video."""
+        """The side in pixels of a square that is 1/1200 of the frame. Blurs and discs are measured in it."""
         return float(np.sqrt(self.width * self.height / np.prod(STANDARD_GRID)))
 
     def spacing(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -76,8 +78,21 @@ class Screen:
         return (x >= 0) & (x <= self.width) & (y >= 0) & (y <= self.height)
 
     def relative(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """(point, 2): how far down and across the frame."""
+        """Positions (point, 2) as fractions of the height and the width."""
         return np.stack([y / self.height, x / self.width], axis=-1)
+
+
+def frames_at(maps: xr.DataArray, times: np.ndarray) -> np.ndarray:
+    """The position of the frame that is on the screen at each time, or −1 before the first."""
+    return np.searchsorted(maps["time"].values, times + _ROUNDING, side="right") - 1
+
+
+def standardised(frames: np.ndarray) -> np.ndarray:
+    """Each map as z-scores of shape (frame, cell). A flat map gives zeros."""
+    flat = frames.reshape(len(frames), -1)
+    varies = np.ptp(flat, axis=1, keepdims=True) > 0
+    centred = np.where(varies, flat - flat.mean(axis=1, keepdims=True), 0)
+    return centred / np.where(varies, centred.std(axis=1, keepdims=True), 1)
 
 
 def cells_at(relative: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -93,21 +108,24 @@ class Recording:
     viewing: str
     sampled: bool  # raw samples, or else fixations
     time: np.ndarray
-    until: np.ndarray
+    until: np.ndarray  # the last time for which each position is taken to hold
     position: np.ndarray  # (row, 2): x and y
-    place: str
+    place: str  # the table and the observer, for messages
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """(time, 2): where the eye was, or NaN if that is not known."""
+        """The gaze position (time, 2) at each time, or NaN where it is unknown."""
         rows = np.searchsorted(self.time, times, side="right") - 1
         known = (rows >= 0) & (times <= self.until[rows])
         return np.where(known[:, None], self.position[rows], np.nan)
 
 
 def recordings_of(
-    rows: pd.DataFrame, clip: str, screen: Screen | None, written: Format
+    rows: pd.DataFrame, clip: str, screen: Screen | None, gaze_format: GazeFormat
 ) -> tuple[list[Recording], Counter[str]]:
-    """Without a screen, positions stay in the table's units."""
+    """Split a clip's rows into recordings, and count the rows that were dropped for each reason.
+
+    Without a screen, positions stay in the table's units.
+    """
     dropped: Counter[str] = Counter()
 
     def drop(unwanted: pd.Series, reason: str) -> pd.DataFrame:
@@ -116,20 +134,20 @@ def recordings_of(
             raise InputError(f"{rows['source'].iloc[0]}: every row of gaze on {clip!r} is {reason}.")
         return rows[~unwanted]
 
-    if written.clip_onset is not None and not isinstance(written.clip_onset, str):
-        onset = written.for_clip("clip_onset", clip)
+    if gaze_format.clip_onset is not None and not isinstance(gaze_format.clip_onset, str):
+        onset = gaze_format.for_clip("clip_onset", clip)
         ARGUMENT.require(is_finite(onset), "clip_onset", onset, "a number or the name of a column")
         rows = rows.assign(time=rows["time"] - onset * rows["unit"])
     rows = drop(~np.isfinite(rows[["time", "x", "y"]]).all(axis=1), MISSING)
     rows = drop(rows.duplicated([*_VIEWING, "time", "x", "y", "event"]), REPEATED)
     interval = rows.sort_values("time").groupby(_VIEWING)["time"].diff().replace(0, np.nan).median()
-    sampled = written.kind == "samples" if written.kind else bool(interval < _BRIEFEST_FIXATIONS)
+    sampled = gaze_format.kind == "samples" if gaze_format.kind else bool(interval < _BRIEFEST_FIXATIONS)
     if sampled:
         rows = drop((rows["x"] == rows["y"]) & rows["x"].isin(_LOST), MISSING)
     elif (fixation := rows["event"].str.normalize("NFKC").str.contains(_FIXATION)).any():
         rows = drop(~fixation & (rows["event"] != ""), OTHER_EVENT)
     if screen is not None:
-        rows = in_video_pixels(rows, clip, screen, written)
+        rows = in_video_pixels(rows, clip, screen, gaze_format)
     viewings = rows.groupby(_VIEWING)
     in_order = (viewings["time"].diff().dropna() < 0).mean() < _MOST_STEPS_BACK
     for _, own in viewings:
@@ -143,19 +161,12 @@ def _recording(rows: pd.DataFrame, sampled: bool) -> Recording:
     lasts = np.zeros(len(time)) if sampled else rows["duration"].fillna(np.inf).to_numpy()
     observer = rows["observer"].iloc[0]
     place = f"{rows['source'].iloc[0]}, observer {observer!r}"
-    return Recording(
-        observer,
-        rows["viewing"].iloc[0],
-        sampled,
-        time,
-        time + lasts + _LONGEST_SACCADE,
-        rows[["x", "y"]].to_numpy(),
-        place,
-    )
+    until, position = time + lasts + _LONGEST_SACCADE, rows[["x", "y"]].to_numpy()
+    return Recording(observer, rows["viewing"].iloc[0], sampled, time, until, position, place)
 
 
 def _require_one_viewing(rows: pd.DataFrame, in_order: bool) -> None:
-    """Rows may come in any order, but two viewings merged into one would give saccades that nobody made."""
+    """Refuse two viewings that were merged into one, since they would give saccades that nobody made."""
     time = rows["time"].to_numpy()
     twice = rows["time"].duplicated().to_numpy()
     restarts = np.diff(time, prepend=time[0]) < -np.ptp(time) / 2
@@ -176,14 +187,14 @@ class GazeWarning(UserWarning):
     """Some gaze was left out, or may not be what it was taken for."""
 
 
-def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, written: Format) -> pd.DataFrame:
-    """The rows of one clip, none with a missing value, checked against the clip's size."""
+def in_video_pixels(rows: pd.DataFrame, clip: str, screen: Screen, gaze_format: GazeFormat) -> pd.DataFrame:
+    """Convert a clip's positions to the video's pixels, and check that they fit its frame."""
     place = f"{rows['source'].iloc[0]}: gaze on {clip!r} ({screen})"
     x, y = rows["x"].to_numpy(), rows["y"].to_numpy()
     (left, right), (top, bottom) = np.quantile([x, y], [0.01, 0.99], axis=1).T
     place += f" spans x = {left:.4g} to {right:.4g} and y = {top:.4g} to {bottom:.4g}"
     furthest, reach = max(right, bottom), max(right / screen.width, bottom / screen.height)
-    if (box := written.for_clip("video_box", clip)) is not None:
+    if (box := gaze_format.for_clip("video_box", clip)) is not None:
         left, top, width, height = _box(box)
         x, y = (x - left) * screen.width / width, (y - top) * screen.height / height
     if (share := 1 - screen.contains(x, y).mean()) > _MOST_OFF_THE_FRAME:
@@ -200,13 +211,13 @@ def _check_reach(furthest: float, reach: float, count: int, place: str) -> None:
     if furthest < 2:
         raise InputError(f"{place}, which cannot be pixels. For fractions, give video_box=(0, 0, 1, 1).")
     if count >= _FEWEST_TO_JUDGE and reach < _QUADRANT:
-        doubt = (
+        message = (
             f"{place}, only the top left of the frame. It may be in degrees, in percent, or in pixels of "
             f"another size. Give {_BOX}, even if those are its pixels."
         )
         if reach < _CORNER:
-            raise InputError(doubt)
-        warnings.warn(doubt, GazeWarning, stacklevel=2)
+            raise InputError(message)
+        warnings.warn(message, GazeWarning, stacklevel=2)
 
 
 def _box(box: object) -> np.ndarray:

@@ -26,7 +26,7 @@ from surprise_ppl.vision.gaze.recordings import (
     Screen,
     recordings_of,
 )
-from surprise_ppl.vision.gaze.tables import Format, GazeTables, read_gaze
+from surprise_ppl.vision.gaze.tables import GazeFormat, GazeTables, read_gaze
 
 NO_MAPS, OFF_CLOCK, OFF_FRAME = "on a clip that has no maps", "outside the clip's time", "outside the frame"
 FIRST, EARLY, SHORT, SCORED = "the first fixation", "before `start`", "under `min_amplitude`", "scored"
@@ -55,14 +55,14 @@ class Criteria:
 
 @dataclass(frozen=True)
 class Landings:
-    """Those of one clip. Every array has a row for each."""
+    """The scored saccades of one clip. Every array has a row for each saccade."""
 
     screen: Screen
     radius: float  # of the paper's disc, in pixels
     onset: np.ndarray
     position: np.ndarray  # (landing, 2): x and y
     others: np.ndarray  # (landing, recording, 2): gaze at that moment; NaN if unknown, or the observer's own
-    fates: Counter[str]
+    fates: Counter[str]  # how many rows or saccades were scored, or dropped for each reason
     offsets: Offsets  # with a row of `suspected` for each landing
 
     def __len__(self) -> int:
@@ -74,11 +74,11 @@ class Landings:
 
 
 def find_landings(
-    rows: pd.DataFrame, clip: str, screen: Screen, written: Format, criteria: Criteria
+    rows: pd.DataFrame, clip: str, screen: Screen, gaze_format: GazeFormat, criteria: Criteria
 ) -> Landings:
-    recordings, fates = recordings_of(rows, clip, screen, written)
-    offsets = check_clock(recordings, clip, screen, written)
-    degree = written.degree(clip)
+    recordings, fates = recordings_of(rows, clip, screen, gaze_format)
+    offsets = check_clock(recordings, clip, screen, gaze_format)
+    degree = gaze_format.degree(clip)
     if degree and not 1 <= screen.width / degree <= 360:
         raise InputError(
             f"With pixels_per_degree={degree:g}, {clip!r} would be {screen.width / degree:.3g}° wide. "
@@ -86,7 +86,9 @@ def find_landings(
         )
     fates[SAMPLES] = sum(len(recording.time) for recording in recordings if recording.sampled)
     moves = pd.concat(
-        (saccades_in(own, degree) if own.sampled else _arrivals(own, criteria.lead)).assign(recording=at)
+        (saccades_in(own, degree) if own.sampled else _saccades_between(own, criteria.lead)).assign(
+            recording=at
+        )
         for at, own in enumerate(recordings)
     )
     end, amplitude = moves["end"].to_numpy(), moves["amplitude"].to_numpy()
@@ -111,11 +113,11 @@ def find_landings(
 
 
 def gaze_at(recordings: Sequence[Recording], times: np.ndarray) -> np.ndarray:
-    """(time, recording, 2)"""
+    """Each recording's gaze position at each time, with axes (time, recording, 2)."""
     return np.stack([recording.at(times) for recording in recordings], axis=1)
 
 
-def _arrivals(fixations: Recording, lead: float) -> pd.DataFrame:
+def _saccades_between(fixations: Recording, lead: float) -> pd.DataFrame:
     x, y = fixations.position.T
     amplitude = np.hypot(np.diff(x, prepend=np.nan), np.diff(y, prepend=np.nan))
     times = {"onset": fixations.time - lead, "end": fixations.time}
@@ -127,13 +129,13 @@ def detect_saccades(samples: GazeTables, pixels_per_degree: Any, **reading: Any)
 
     Positions stay in the table's units, as does `pixels_per_degree`. `reading` is as in `score_gaze`.
     """
-    written = Format.of({**reading, "pixels_per_degree": pixels_per_degree, "kind": "samples"})
-    if written.video_box is not None:
+    gaze_format = GazeFormat.of({**reading, "pixels_per_degree": pixels_per_degree, "kind": "samples"})
+    if gaze_format.video_box is not None:
         raise InputError("`video_box` needs a video. Leave it out: saccades are given in the table's units.")
     found = [
-        saccades_in(recording, written.degree(clip)).assign(clip=clip)
-        for clip, rows in read_gaze(samples, written).groupby("clip")
-        for recording in recordings_of(rows, clip, None, written)[0]
+        saccades_in(recording, gaze_format.degree(clip)).assign(clip=clip)
+        for clip, rows in read_gaze(samples, gaze_format).groupby("clip")
+        for recording in recordings_of(rows, clip, None, gaze_format)[0]
     ]
     return pd.concat(found, ignore_index=True)[["clip", "observer", "viewing", *_COLUMNS]]
 
@@ -172,7 +174,7 @@ def _detected(samples: Recording, degree: float) -> list[tuple[float, ...]]:
 
 
 def _evenly_spaced(samples: Recording) -> tuple[float, np.ndarray, float]:
-    """The first time, positions on a regular clock with NaN in blinks, and the clock's rate."""
+    """Resample to a regular clock. Return its first time, the positions with NaN in blinks, and its rate."""
     gaps = np.diff(samples.time)
     # A mean, since times rounded to the millisecond make a 300 Hz tracker's median gap 3 ms.
     step = gaps[gaps < 1.6 * np.median(gaps)].mean()

@@ -16,13 +16,13 @@ import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.vision.gaze.clips import Clip, choose_models, find_clips, map_videos, showing
+from surprise_ppl.vision.gaze.clips import Clip, choose_models, find_clips, map_videos, saccade_maps
 from surprise_ppl.vision.gaze.clock import check_clock_against_maps
-from surprise_ppl.vision.gaze.metrics import label_scores, tally
+from surprise_ppl.vision.gaze.metrics import label_scores, sum_by_clip
 from surprise_ppl.vision.gaze.other_observers import OTHER_OBSERVERS, agreement_weights
 from surprise_ppl.vision.gaze.recordings import GazeWarning
 from surprise_ppl.vision.gaze.saccades import FATES, FAULTS, NO_MAPS, Criteria, Landings, find_landings
-from surprise_ppl.vision.gaze.tables import Format, GazeTables, read_gaze, rows_by_clip
+from surprise_ppl.vision.gaze.tables import GazeFormat, GazeTables, read_gaze, rows_by_clip
 from surprise_ppl.vision.models import check_blur
 
 FEWEST_TO_CHOOSE_BLUR = 3  # clips: one left out, and two for a shuffled AUC
@@ -62,45 +62,44 @@ def score_gaze(
         reading: `columns`, `kind`, `time_unit`, `clip_onset`, `video_box` and `pixels_per_degree`, and
             `read_trials`'s `where`, `recode`, `sheet`, `header`, `footer`, `decimal` and `encoding`.
     """
-    written, criteria, blurs = Format.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
+    gaze_format, criteria, blurs = GazeFormat.of(reading), Criteria(min_amplitude, start, lead), _blurs(blur)
     ARGUMENT.nonnegative(**asdict(criteria))
     ARGUMENT.whole(1, _LARGEST_PANEL, panel=panel)
     ARGUMENT.whole(0, _MOST_RESAMPLES, resamples=resamples)
     ARGUMENT.whole(0, seed=seed)
     found = find_clips(clips)
     models = choose_models(model, found)
-    rows = rows_by_clip(read_gaze(gaze, written, next(iter(found)) if len(found) == 1 else None), found)
+    rows = rows_by_clip(read_gaze(gaze, gaze_format, next(iter(found)) if len(found) == 1 else None), found)
     landings = {
-        name: find_landings(rows[name], name, clip.screen, written, criteria) for name, clip in found.items()
+        name: find_landings(rows[name], name, clip.screen, gaze_format, criteria)
+        for name, clip in found.items()
     }
-    fates = _account(rows, landings)
+    fates = _count_rows(rows, landings)
     found = _with_landings(found, landings, fates, len(blurs))
     if OTHER_OBSERVERS in models.values() and all(np.isnan(own.others).all() for own in landings.values()):
         raise InputError(
             f"{OTHER_OBSERVERS!r} needs two observers of a clip. Name them with columns={{'observer': ...}}."
         )
 
-    steps, done = (
-        len(models) + len(found) * any(not isinstance(one, str) for one in models.values()),
-        count(1),
-    )
+    runs_models = any(not isinstance(one, str) for one in models.values())
+    steps, done = len(models) + len(found) * runs_models, count(1)
 
     def advance() -> None:
         if progress:
             progress(next(done), steps)
 
     weights = [agreement_weights(landings[name], panel) for name in found]
-    tallies = {}
+    model_sums = {}
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         sources = map_videos(found, models, Path(store or scratch).expanduser(), advance)
         mapped = [one for one in sources.values() if one != OTHER_OBSERVERS]
         maps = {name: [clip.maps[one] for one in mapped] for name, clip in found.items()}
         check_clock_against_maps(maps, landings)
         for label, one in sources.items():
-            showings = [showing(one, name, clip, landings[name]) for name, clip in found.items()]
-            tallies[label] = tally(showings, weights, blurs)
+            clip_maps = [saccade_maps(one, name, clip, landings[name]) for name, clip in found.items()]
+            model_sums[label] = sum_by_clip(clip_maps, weights, blurs)
             advance()
-    scores = label_scores(tallies, list(found), blurs, resamples, seed).assign(rows=fates)
+    scores = label_scores(model_sums, list(found), blurs, resamples, seed).assign(rows=fates)
     return scores.assign_attrs(**asdict(criteria), panel=panel, resamples=resamples, seed=seed)
 
 
@@ -111,8 +110,8 @@ def _blurs(blur: Any) -> np.ndarray:
     return np.unique(np.array(blurs, float))
 
 
-def _account(rows: Mapping[str, pd.DataFrame], landings: Mapping[str, Landings]) -> xr.DataArray:
-    """What became of the rows. Those that a fault cost are also warned of."""
+def _count_rows(rows: Mapping[str, pd.DataFrame], landings: Mapping[str, Landings]) -> xr.DataArray:
+    """Count what became of each clip's rows, and warn of those that were dropped for a fault."""
     fates = [
         landings[name].fates if name in landings else Counter({NO_MAPS: len(rows[name])}) for name in rows
     ]

@@ -36,8 +36,8 @@ _KINDS = ("fixations", "samples")
 
 
 @dataclass(frozen=True)
-class Format:
-    """How a study wrote its gaze down. From `where` on, the options are those of `read_trials`."""
+class GazeFormat:
+    """The layout and units of a study's gaze tables. From `where` on, the options are `read_trials`'s."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
     kind: str | None = None
@@ -91,17 +91,18 @@ class Format:
         return float(pixels)
 
 
-def read_gaze(gaze: GazeTables, written: Format, only_clip: str | None = None) -> pd.DataFrame:
-    """Every row, with its clip, observer, viewing, time and duration (s), x, y, event, source and line.
+def read_gaze(gaze: GazeTables, gaze_format: GazeFormat, only_clip: str | None = None) -> pd.DataFrame:
+    """Read all tables into one, with clip, observer, viewing, time, duration, x, y, event, source and line.
 
-    A table that names no clip belongs to its key in a mapping, to `only_clip`, or to its file's name.
+    Times are in seconds, and `unit` is the length of the table's own unit. A table that names no clip belongs
+    to its key in a mapping, to `only_clip`, or to its file's name.
     """
     tables = []
     for key, given in gaze.items() if isinstance(gaze, Mapping) else [(None, gaze)]:
         sources = [given] if isinstance(given, pd.DataFrame) else list(find_files(given).values())
         for source in sources:
             stem = source.stem if isinstance(source, Path) else ""
-            table = _read_one(source, written, observer=stem)
+            table = _read_one(source, gaze_format, observer=stem)
             if key is not None:
                 table["clip"] = spell(key)
             elif "clip" not in table:
@@ -113,7 +114,7 @@ def read_gaze(gaze: GazeTables, written: Format, only_clip: str | None = None) -
 
 
 def rows_by_clip(rows: pd.DataFrame, clips: Collection[str]) -> dict[str, pd.DataFrame]:
-    """A table may name a clip by its video's file. Rows on other clips keep the name that they have."""
+    """Group the rows by clip, which a table may name by its video's file. Unknown clips keep their names."""
     names = {name: PureWindowsPath(name).stem for name in rows["clip"].unique()}
     names = {name: stem if stem in clips and name not in clips else name for name, stem in names.items()}
     if len(names) == len(clips) == 1 and "clip" in clips:  # maps that were given without a name
@@ -127,22 +128,22 @@ def rows_by_clip(rows: pd.DataFrame, clips: Collection[str]) -> dict[str, pd.Dat
     return {clip: groups[clip] for clip in clips} | groups
 
 
-def _read_one(source: Path | pd.DataFrame, written: Format, observer: str) -> pd.DataFrame:
-    trials = read_trials(source, groups=[], **{name: getattr(written, name) for name in _PASSED_ON})
+def _read_one(source: Path | pd.DataFrame, gaze_format: GazeFormat, observer: str) -> pd.DataFrame:
+    trials = read_trials(source, groups=[], **{name: getattr(gaze_format, name) for name in _PASSED_ON})
     place = trials.attrs["source"]
-    found = _find_columns(trials, written.columns, place)
+    found = _find_columns(trials, gaze_format.columns, place)
     table = pd.DataFrame({"source": place, "line": trials[SOURCE_ROW].values})
     table = table.assign(observer=observer, viewing="", event="", duration=np.nan)
-    table["unit"] = written.seconds(found["time"])
+    table["unit"] = gaze_format.seconds(found["time"])
     for role, column in found.items():
         if role in ("x", "y"):
             table[role] = _numbers(column, place)
         elif role in ("time", "duration"):
-            table[role] = _numbers(column, place) * written.seconds(column)
+            table[role] = _numbers(column, place) * gaze_format.seconds(column)
         else:
             table[role] = _labels(column, table, required=role != "event")
-    if isinstance(written.clip_onset, str):
-        column = trials[find_column(written.clip_onset, place, _headers(trials))]
+    if isinstance(gaze_format.clip_onset, str):
+        column = trials[find_column(gaze_format.clip_onset, place, _headers(trials))]
         unit = 1e-3 if fold(column.name).endswith("ms") else table["unit"]
         table["time"] -= _numbers(column, place) * unit
     return table

@@ -81,13 +81,13 @@ class Transformer:
 
     def __init__(self, weights: Mapping[str, np.ndarray], columns: int, rows: int) -> None:
         depth = sum(name.endswith("norm1.weight") for name in weights)
-        self._embedding = _fitted(_under("embeddings.", weights), columns, rows)
-        self._blocks = [_under(f"encoder.layer.{index}.", weights) for index in range(depth)]
-        self._last = _under("layernorm.", weights)
+        self._embedding = _embedding_for_grid(_with_prefix("embeddings.", weights), columns, rows)
+        self._blocks = [_with_prefix(f"encoder.layer.{index}.", weights) for index in range(depth)]
+        self._last = _with_prefix("layernorm.", weights)
         self._shape = rows, columns
 
     def __call__(self, picture: np.ndarray) -> np.ndarray:
-        """(rows, columns, width) vectors, from a (14·rows, 14·columns, 3) picture with values to 255."""
+        """Turn a (14·rows, 14·columns, 3) picture with values to 255 into (rows, columns, width) vectors."""
         tokens = _embedded(self._embedding, picture)
         for block in self._blocks:  # a scan would copy each block's weights
             tokens = _block(block, tokens)
@@ -95,8 +95,8 @@ class Transformer:
         return patches.reshape(*self._shape, -1)
 
 
-def _under(prefix: str, weights: Mapping[str, np.ndarray]) -> dict[str, Array]:
-    """Matrices become (inputs, outputs), and vectors become rows."""
+def _with_prefix(prefix: str, weights: Mapping[str, np.ndarray]) -> dict[str, Array]:
+    """Select the weights under a prefix. Matrices become (inputs, outputs), and vectors become rows."""
     return {
         name.removeprefix(prefix): jax.device_put(
             np.atleast_2d(value.T if value.ndim == 2 else value).astype(np.float32, order="C")
@@ -107,8 +107,8 @@ def _under(prefix: str, weights: Mapping[str, np.ndarray]) -> dict[str, Array]:
 
 
 @jax.jit(static_argnums=(1, 2))
-def _fitted(weights: Weights, columns: int, rows: int) -> Weights:
-    """The embedding, with the square of learnt positions stretched over this grid."""
+def _embedding_for_grid(weights: Weights, columns: int, rows: int) -> Weights:
+    """The embedding's weights, with the learnt positions interpolated to this grid of patches."""
     positions = weights["position_embeddings"][0]
     side, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
     registers = [weights["register_tokens"][0]] if "register_tokens" in weights else []

@@ -20,19 +20,19 @@ from surprise_ppl.vision.video import CHUNK_FRAMES, Size
 type Describer = Callable[[np.ndarray], np.ndarray]
 
 _PATCHES = (16, 4096)
-_FAINT = 1.0  # grey levels of contrast at which a patch is half believed
+_FAINT = 1.0  # grey levels of contrast at which a patch's vector is shrunk halfway to the average
 _FILTER_GAIN = 15.0  # lifts the filters' weakest directions to the size of the observer's ridge
 _OCTAVES = 3
 
 
 class Features(ABC):
-    """It holds settings only. Its vectors should vary by about 1 in each dimension."""
+    """A way to describe patches, holding settings only. Each dimension should have an sd near 1."""
 
     margin = 0  # rings of patches that the picture's edge disturbs
 
     @abstractmethod
     def start(self, layout: Layout) -> Describer:
-        """The function that describes this video's pictures."""
+        """Return the function that describes this video's pictures."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Shared(Features):
 
 
 def _patch_grid(layout: Layout, patches: int) -> Size:
-    """Nearly square patches, with at least three on a side."""
+    """The (columns, rows) of a grid of nearly square patches, with at least three on a side."""
     short, long = sorted((layout.width, layout.height))
     across = max(round(math.sqrt(patches * short / long)), 3)
     along = min(round(across * long / short), math.ceil(1.25 * patches / across))
@@ -131,14 +131,14 @@ def _contrast(picture: np.ndarray, grid: Size) -> np.ndarray:
 
 
 def _without_blanks(vectors: np.ndarray, contrast: np.ndarray) -> np.ndarray:
-    """Where there is nothing to see, the network describes a patch's position. Those become the average."""
+    """Shrink the vectors of blank patches to the average, since they encode little but position."""
     trust = contrast / (contrast + _FAINT)
     average = np.average(vectors, axis=(0, 1), weights=trust[..., 0] + 1e-6)
     return average + trust * (vectors - average)
 
 
 def _edge_energies(lab: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of lightness at four angles, and of the two colour axes."""
+    """The edge energy of lightness at four angles, and that of the two colour axes."""
     across, down = (require("cv2").Sobel(lab, -1, dx, 1 - dx, scale=1 / 8) for dx in (1, 0))
     x, y = across[..., 0], down[..., 0]
     oriented = np.stack([x, y, (x + y) / 2**0.5, (x - y) / 2**0.5], axis=-1)
@@ -146,26 +146,26 @@ def _edge_energies(lab: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def shrunk(picture: np.ndarray, size: Size) -> np.ndarray:
-    """Each new pixel is the mean of the area that it covers."""
+    """Resize a picture so that each new pixel is the mean of the area that it covers."""
     cv2 = require("cv2")
     return cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
 
 
 def with_inner_edges(values: np.ndarray, margin: int) -> np.ndarray:
-    """The outer rings take the values just inside them."""
+    """Replace the outer `margin` rings of values with the values just inside them."""
     inner = values[margin : values.shape[0] - margin, margin : values.shape[1] - margin]
     return np.pad(inner, margin, "edge")
 
 
 def displaced(values: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """What lies at each place plus its (x, y) shift. Past the edge, that is the edge's value."""
+    """Sample the values at each place plus its (x, y) shift, repeating the edge beyond the picture."""
     cv2 = require("cv2")
     mode = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
     return cv2.remap(values, shift, None, mode, borderMode=cv2.BORDER_REPLICATE)
 
 
 def pooled(maps: np.ndarray, field: float, aspect: float) -> np.ndarray:
-    """A round Gaussian mean over the last two axes, whose σ is `field` times √(the picture's area)."""
+    """Blur the last two axes by a round Gaussian whose σ is `field` times √(the picture's area)."""
     rows, columns = maps.shape[-2:]
     sigma = field * rows * aspect**0.5, field * columns / aspect**0.5
     return blurred(maps, sigma)

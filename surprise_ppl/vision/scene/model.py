@@ -137,7 +137,7 @@ class SceneFilters(Scene):
 
 
 def scored(scorer: Scorer, vectors: np.ndarray, time: float) -> np.ndarray:
-    """(rows, columns) scores of (rows, columns, dimensions) vectors."""
+    """Score vectors (rows, columns, dimensions), and check that there is a finite score for each."""
     rows, columns, dimensions = vectors.shape
     scores = np.asarray(scorer(vectors.reshape(-1, dimensions), time), np.float32)
     if scores.shape != (rows * columns,) or not np.isfinite(scores).all():
@@ -148,6 +148,8 @@ def scored(scorer: Scorer, vectors: np.ndarray, time: float) -> np.ndarray:
 
 
 class Appearance:
+    """Scores the features a few times a second, and moves the scores with the optical flow in between."""
+
     def __init__(self, describe: Describer, margin: int, scorer: Scorer, looks_per_second: float) -> None:
         self._describe, self._margin, self._scorer, self._rate = describe, margin, scorer, looks_per_second
         self._origin: float | None = None
@@ -175,14 +177,14 @@ class Appearance:
 
 
 class Movement(NamedTuple):
-    """On the map's cells."""
+    """The optical flow and the change that it does not explain, on the map's cells."""
 
-    flow: np.ndarray  # (rows, columns, 2): the way, in cells, to where each thing was a frame ago
-    change: np.ndarray  # (rows, columns): grey levels by which the frame differs from the last, moved along
+    flow: np.ndarray  # (rows, columns, 2): the offset in cells to where each thing was a frame ago
+    change: np.ndarray  # (rows, columns): the difference in grey levels from the warped last frame
 
 
 class Tracker:
-    """Dense inverse search (Kroeger et al. 2016), at half the frames' size."""
+    """Optical flow by dense inverse search (Kroeger et al. 2016), at half the frames' size."""
 
     def __init__(self, grid: Size) -> None:
         cv2 = require("cv2")
@@ -205,7 +207,7 @@ class Tracker:
         return Movement(shrunk(flow, self._grid) * cells_per_pixel, self._change)
 
     def _unexplained(self, grey: np.ndarray, before: np.ndarray, flow: np.ndarray) -> np.ndarray:
-        """What has just entered the picture has no past to differ from, and counts as average."""
+        """The error of the warped frame. Pixels that have just entered the picture get the mean error."""
         error = np.abs(grey - displaced(before.astype(np.float32), flow))
         height, width = grey.shape
         x = flow[..., 0] + np.arange(width, dtype=np.float32)

@@ -46,13 +46,13 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, vectors: Array, ridge: float) -> Self:
-        """`ridge` adds to each variance."""
+        """The sample mean and covariance, with `ridge` added to each variance."""
         mean = vectors.mean(axis=0)
         centred = vectors - mean[None]
         return cls(mean, centred.T @ centred / len(vectors) + ridge * jnp.eye(len(mean)))
 
     def towards(self, other: Moments, gamma: Array) -> Moments:
-        """Of the belief ∝ self^(1−γ)·other^γ, where the two are worth equally many vectors."""
+        """The moments of the belief ∝ self^(1−γ)·other^γ, where both are worth equally many vectors."""
         step = other.mean - self.mean
         within = (1 - gamma) * self.covariance + gamma * other.covariance
         return Moments(self.mean + gamma * step, within + gamma * (1 - gamma) * jnp.outer(step, step))
@@ -65,7 +65,7 @@ def _distances(belief: Moments, vectors: Array) -> tuple[Array, Array]:
     return (whitened**2).sum(axis=0), 2 * jnp.log(jnp.diag(root)).sum()
 
 
-def _gained(before: Gamma, shape: Array | float, rate: Array | float) -> Array:
+def _update_divergence(before: Gamma, shape: Array | float, rate: Array | float) -> Array:
     """KL(after ‖ before), for a Gamma whose shape and rate grow by these amounts."""
     *start, shape, rate = jnp.broadcast_arrays(*before, shape, rate)
     return Gamma(start[0] + shape, start[1] + rate).divergence(Gamma(*start), Gamma(-shape, -rate))
@@ -75,8 +75,10 @@ def bayesian_surprise(belief: Moments, count: Array, vectors: Array) -> Array:
     """KL(posterior ‖ belief) for each vector alone. With d its distance, about (d⁴ − 2d² + D)/4n."""
     dimensions = len(belief.mean)
     stretch = _distances(belief, vectors)[0] / (count + 1)
-    along = _gained(Gamma(count / 2, jnp.ones(())), 0.5, stretch)
-    across = _gained(Gamma((count - jnp.arange(1.0, dimensions)) / 2, jnp.ones(())), 0.5, 0.0).sum()
+    along = _update_divergence(Gamma(count / 2, jnp.ones(())), 0.5, stretch)
+    across = _update_divergence(
+        Gamma((count - jnp.arange(1.0, dimensions)) / 2, jnp.ones(())), 0.5, 0.0
+    ).sum()
     narrowing = dimensions * (jnp.log1p(1 / count) - 1 / (count + 1))
     return along + across + (narrowing + stretch / (1 + stretch)) / 2
 
@@ -90,10 +92,10 @@ def shannon_surprise(belief: Moments, count: Array, vectors: Array) -> Array:
     return volume + tails + (count + 1) / 2 * jnp.log1p(distances / (count + 1))
 
 
-class _Path(NamedTuple):
-    """From a belief to a frame's scaled likelihood, as SMiLe's solver asks about it.
+class _GeometricPath(NamedTuple):
+    """The beliefs ∝ belief^(1−γ)·likelihood^γ, with the divergences that SMiLe's solver needs.
 
-    On the axes that diagonalise the second moments of (1, x) under both, only Gammas' rates differ.
+    On the axes that diagonalise the second moments of (1, x) under both ends, only the Gammas' rates differ.
     """
 
     shape: Array
@@ -121,7 +123,7 @@ def smile_rate(belief: Moments, frame: Moments, count: Array, m: Array) -> Array
     spread = solve_triangular(root, solve_triangular(root, frame.covariance, lower=True).T, lower=True)
     lifted = jnp.append(step, 1)
     ratios = jnp.linalg.eigvalsh(jnp.pad(spread, (0, 1)) + jnp.outer(lifted, lifted))
-    path = _Path(count / 2, ratios[:, None])
+    path = _GeometricPath(count / 2, ratios[:, None])
     return jnp.asarray(bounded_step(path, jnp.reshape(m, 1)).likelihood)[0]  # type: ignore[arg-type]
 
 
@@ -133,15 +135,15 @@ _moments, _towards = jax.jit(Moments.of), jax.jit(Moments.towards)
 
 
 class Observer(ABC):
-    """It holds settings only, so one object can serve many videos."""
+    """A way to score patches. It holds settings only, so one object can serve many videos."""
 
     @abstractmethod
     def start(self) -> Scorer:
-        """A scorer that has seen nothing yet."""
+        """Return a new scorer for one pass over a video."""
 
 
 @dataclass(frozen=True)
-class _Surprised(Observer):
+class _SurpriseObserver(Observer):
     _: KW_ONLY
     measure: str = "bayesian"
 
@@ -151,7 +153,7 @@ class _Surprised(Observer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SceneBelief(_Surprised):
+class SceneBelief(_SurpriseObserver):
     """A Normal–Wishart belief about the mean and covariance of the scene's vectors.
 
     Each look moves it a share γ of the way to that frame's scaled likelihood, as the rule `Delta` does.
@@ -173,7 +175,10 @@ class SceneBelief(_Surprised):
         check_ranges(self, memory=(1e-3, math.inf), ridge=(1e-6, 1e6), confidence=(1, 1e6))
 
     def gamma(self, belief: Moments, frame: Moments, count: float, gap: float, age: float) -> Any:
-        """`gap` and `age` are the seconds since the last look and the first. Early looks are averaged."""
+        """The adaptation rate, given the seconds since the last look (`gap`) and since the first (`age`).
+
+        It is normalised so that the earliest looks are averaged.
+        """
         if math.isinf(self.memory):
             return gap / (age + gap)
         return math.expm1(-gap / self.memory) / math.expm1(-(age + gap) / self.memory)
@@ -217,7 +222,7 @@ class SmileBelief(SceneBelief):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChangeBelief(_Surprised):
+class ChangeBelief(_SurpriseObserver):
     """A Gamma belief about the rate of change, whose mean is the frame's. A cell's change is a Poisson count.
 
     Counts are scaled so that the belief is Gamma(`shape`, 1). A small shape expects most of the scene
@@ -242,7 +247,7 @@ class ChangeBelief(_Surprised):
 
 @dataclass(frozen=True)
 class NoBelief(Observer):
-    """No surprise stage: each vector's length, over the frame's mean length."""
+    """A control with no surprise stage, which scores each vector's length over the frame's mean length."""
 
     def start(self) -> Scorer:
         return lambda vectors, time: _relative_length(vectors)
