@@ -159,7 +159,7 @@ def test_features_and_observers_can_be_replaced_and_shared():
 
 @pytest.mark.parametrize("name", ["scene_shannon", "scene_no_surprise"])
 def test_the_ablations_differ_only_in_their_observers(name):
-    ablation = sp.vision.models.registry.resolve(name)
+    ablation = sp.vision.models.resolve(name)
     assert ablation.features == Scene().features
     film = with_ball(leaves(0), 200, 100)[None]
     maps = surprise_maps(film, [type(ablation)(Filters()), "scene_filters"]).values.reshape(2, -1)
