@@ -29,26 +29,25 @@ def _expansion(steps: int, terms: int) -> _Expansion:
     return _Expansion(steps - 0.5, steps - 1, product, tail[::-1])
 
 
-# The shorter product of float32 overflows only past 10⁹.
-_EXPANSIONS = {8: _expansion(steps=6, terms=6), 4: _expansion(steps=4, terms=3)}
+_EXPANSION = _expansion(steps=6, terms=6)
 
 
 def shifted(shape: Array) -> Array:
     """y, the argument at which the series is taken."""
-    return shape + _EXPANSIONS[shape.dtype.itemsize].shift
+    return shape + _EXPANSION.shift
 
 
-def _tail_bend(tail: list[float], first: Array, second: Array) -> Array:
+def _tail_bend(first: Array, second: Array) -> Array:
     """The tail's gap from its tangent, divided by the squared step. The arguments are 1/y."""
     square = first * first
-    value, slope, bend = divided_differences(tail, square, second * second)
+    value, slope, bend = divided_differences(_EXPANSION.tail, square, second * second)
     both = first + second
     return square * second * (value + slope * (both * both + square) + bend * (second * both) ** 2)
 
 
-def _product_terms(expansion: _Expansion, first: Array, second: Array) -> tuple[Array, Array, Array]:
+def _product_terms(first: Array, second: Array) -> tuple[Array, Array, Array]:
     """P′(a)/P(a), P[a, a, b]/P(a) and P(b)/P(a)."""
-    span, product = expansion.span, expansion.product
+    span, product = _EXPANSION.span, _EXPANSION.product
     paired_first, paired_second = first * (first + span), second * (second + span)
     value, slope, bend = divided_differences(product, paired_first, paired_second)
     per_value = 1 / value
@@ -61,11 +60,10 @@ def _product_terms(expansion: _Expansion, first: Array, second: Array) -> tuple[
 
 def gamma_divergence(shape: Pair, rate: Pair) -> Array:
     """KL(Gamma(first) ‖ Gamma(second))."""
-    expansion = _EXPANSIONS[shape.first.dtype.itemsize]
-    first, second, step = shape.first + expansion.shift, shape.second + expansion.shift, shape.step
+    first, second, step = shape.first + _EXPANSION.shift, shape.second + _EXPANSION.shift, shape.step
     per_second, per_rate = 1 / second, 1 / rate.first
     rate_change, rate_ratio = rate.step * per_rate, rate.second * per_rate
-    rate_gap = expansion.shift * log_gap(rate_change, rate_ratio)
+    rate_gap = _EXPANSION.shift * log_gap(rate_change, rate_ratio)
     if rate_gap.size < step.size:
         rate_change, rate_ratio, rate_gap = held((rate_change, rate_ratio, rate_gap))
 
@@ -73,22 +71,21 @@ def gamma_divergence(shape: Pair, rate: Pair) -> Array:
     drift = jnp.where(step > 0, rate_change * first - step, rate_change * second - rate_ratio * step)
     means = second * log_gap(drift * per_second, rate_ratio * first * per_second) - rate_gap
 
-    slope, bend, ratio = _product_terms(expansion, shape.first, shape.second)
+    slope, bend, ratio = _product_terms(shape.first, shape.second)
     linear, quadratic, near = step * slope, step * step * bend, is_near_one(ratio)
     series = log_gap_series(jnp.where(near, linear + quadratic, 0)) - quadratic
     # The ratio's rounding would show where a Dirichlet's dominant class cancels against its total.
     rounding = jnp.where(jnp.abs(ratio - 1) < 0.5, (linear + quadratic - (ratio - 1)) * (2 - ratio), 0)
     product = jnp.where(near, series, linear - jnp.log(ratio) - rounding)
-    return means + product + step * step * _tail_bend(expansion.tail, 1 / first, per_second)
+    return means + product + step * step * _tail_bend(1 / first, per_second)
 
 
 def gamma_curvature(shape: Array, shape_step: Array, rate_change: Array) -> Array:
     """The Fisher information of a Gamma along a step in its shape and a relative step in its rate."""
-    expansion = _EXPANSIONS[shape.dtype.itemsize]
-    inverse = 1 / (shape + expansion.shift)
-    slope, bend, _ = _product_terms(expansion, shape, shape)
+    inverse = 1 / (shape + _EXPANSION.shift)
+    slope, bend, _ = _product_terms(shape, shape)
     # It only steers Newton's steps, for which the first two terms of the tail are plenty.
-    second, first = expansion.tail[-2:]
+    second, first = _EXPANSION.tail[-2:]
     trigamma_rest = slope**2 - 2 * bend + inverse**3 * (2 * first + 12 * second * inverse**2)
-    drift = shape_step - (shape + expansion.shift) * rate_change
-    return drift**2 * inverse - expansion.shift * rate_change**2 + shape_step**2 * trigamma_rest
+    drift = shape_step - (shape + _EXPANSION.shift) * rate_change
+    return drift**2 * inverse - _EXPANSION.shift * rate_change**2 + shape_step**2 * trigamma_rest

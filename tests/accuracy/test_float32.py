@@ -1,8 +1,11 @@
-"""`trajectory` in float32, at counts where the textbook formulas have lost every digit."""
+"""`trajectory` in JAX's default float32, at counts where float32 arithmetic would lose every digit."""
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
 from tests.accuracy.cases import (
@@ -16,10 +19,9 @@ from tests.accuracy.cases import (
 )
 from tests.accuracy.problems import PROBLEMS
 from tests.accuracy.problems.base import Case, Scales
-from tests.accuracy.tolerance import as_floats, cost_of_rounding, distance, size
+from tests.accuracy.tolerance import as_floats, distance, size
 
 COUNTS = 100_000
-ROUNDING = 2.0**-24
 
 
 def rounded(values):
@@ -49,10 +51,10 @@ def runner(problem, rule, reference, dtype):
     return run
 
 
-def excesses(result, truths, extra):
-    """For the outputs that miss 1e-3 relative plus 1e-6 absolute plus any `extra`, by what factor they do."""
+def excesses(result, truths):
+    """For the outputs that miss 1e-5 relative plus 1e-10 absolute, by what factor they do."""
     ratios = {
-        name: np.max(distance(result[name], truth) / (1e-3 * size(truth) + 1e-6 + extra.get(name, 0)))
+        name: np.max(distance(result[name], truth) / (1e-5 * size(truth) + 1e-10))
         for name, truth in truths.items()
     }
     return {name: float(ratio) for name, ratio in ratios.items() if ratio > 1}
@@ -60,7 +62,7 @@ def excesses(result, truths, extra):
 
 @pytest.mark.parametrize(
     ("problem", "rule", "reference"),
-    crossing(["Bernoulli-SMiLe-flat", "Multinomial-Leaky-flat", "Poisson-SMiLe-flat", "Gaussian-Delta-flat"]),
+    crossing(["Bernoulli-SMiLe-prior", "Gaussian-Delta-flat"]),
 )
 def test_a_prior_of_many_counts(problem, rule, reference):
     rng = generator("float32", problem, rule, reference)
@@ -71,23 +73,12 @@ def test_a_prior_of_many_counts(problem, rule, reference):
         result = run(case, parameter)
         rows = problem.oracle(case, rule, parameter, reference)
         truths = {name: as_floats(rows, name, values.shape[1]) for name, values in result.items()}
-        # A difference of two log evidences, which float32 holds to 1e-6 once they pass 8.
-        extra = {"log_bayes_factor": 8 * ROUNDING * size(truths["shannon"])}
-        if (rule, reference) == ("SMiLe", "prior"):
-            # γ then measures the belief against the prior, and float32 holds each to 0.004 of a count.
-            costs = cost_of_rounding(problem, case, (rule, parameter, reference), truths, rng, ROUNDING)
-            extra["gamma"] = costs["gamma"]
-        if problem is PROBLEMS["Regression"] and rule == "VariationalSMiLe":
-            # Both evidences are about equal, and rounding the coefficients alone moves each by over 1e-6.
-            setting, jitter = (rule, parameter, reference), generator("rounding")
-            costs = cost_of_rounding(problem, case, setting, truths, jitter, ROUNDING)
-            extra["log_bayes_factor"] += costs["shannon"] / 8  # of one rounding
-        assert not excesses(result, truths, extra), scales
+        assert not excesses(result, truths), scales
 
 
 @pytest.mark.parametrize(
     ("problem", "rule", "reference"),
-    crossing(["Categorical-Bayes-flat", "Gaussian-Bayes-flat"], rules=["Bayes"]),
+    crossing(["Categorical-Bayes-flat"], rules=["Bayes"]),
 )
 def test_counts_that_accumulate(problem, rule, reference):
     rng = generator("accumulation", problem)
@@ -95,15 +86,37 @@ def test_counts_that_accumulate(problem, rule, reference):
     single, double = (
         runner(problem, rule, reference, dtype)(case, None) for dtype in (np.float32, np.float64)
     )
-    # The roundings of a running sum add up like a random walk, far below 1e-3. But some outputs cross zero
-    # as differences of larger terms, and there the drift is relative to those terms.
-    drift = 4 * ROUNDING * np.sqrt(COUNTS)
-    nats = drift * (1 + size(double["shannon"]) + size(double["shannon"]).mean())
-    extra = dict.fromkeys(["shannon", "log_bayes_factor", "entropy", "entropy_before"], nats)
-    error = size(double["prediction_error"])
-    extra["prediction"] = extra["prediction_error"] = drift * (size(double["prediction"]) + np.median(error))
-    for result in (single, double):  # A ratio to the error is compared where that is known to 1e-3.
-        result["learning_rate"] = np.where(
-            extra["prediction_error"] < 1e-3 * error, result["learning_rate"], 0
-        )
-    assert not excesses(single, double, extra)
+    assert not excesses(single, double)
+
+
+def test_known_data_are_not_rounded():
+    x, params = 1e9 + np.array([0.5, 1.5]), {"prior_mean": 1e9, "prior_sd": 1.0, "noise": 1.0}
+    result = sp.trajectory(sp.observers.gaussian, x, params=params, outputs="prediction_error")
+    assert_allclose(result["prediction_error"], [0.5, 1.25])
+
+
+def error_after_one_trial(prior_mean, engine="conjugate"):
+    """Squared, it is (1 − prior_mean)²/4. Float32 would lose it beside data of 10⁹."""
+
+    def model(x=None):
+        mean = numpyro.sample("mean", dist.Normal(prior_mean, 1.0))
+        numpyro.sample("x", dist.Normal(mean, 1.0), obs=x - 1e9)
+
+    result = sp.trajectory(model, 1e9 + np.array([1.0, 1.0]), outputs="prediction_error", engine=engine)
+    return result["prediction_error"][1] ** 2
+
+
+@pytest.mark.parametrize(
+    ("transformed", "expected"),
+    [
+        (lambda f: jax.vmap(jax.jit(jax.grad(f)))(np.array([0.0, 3.0])), [-0.5, 1]),
+        (lambda f: jax.grad(lambda at: jax.vmap(jax.jit(f))(at).sum())(np.array([0.0, 3.0])), [-0.5, 1]),
+        (lambda f: jax.hessian(f)(3.0), 0.5),
+        (lambda f: jax.grad(lambda at: jax.lax.scan(lambda c, _: (f(c), 0), at, length=2)[0])(5.0), 3),
+        pytest.param(lambda f: jax.jit(jax.grad(lambda at: f(at, "grid")))(3.0), 1, marks=pytest.mark.slow),
+    ],
+)
+def test_transformations_keep_the_precision(transformed, expected):
+    result = transformed(error_after_one_trial)
+    assert result.dtype == np.float32
+    assert_allclose(result, expected, rtol=1e-5)

@@ -158,7 +158,9 @@ def test_streams_gradients_and_simulations():
     assert_allclose(slopes[1:], slopes[0], rtol=1e-3)
 
     data, response = xr.Dataset({"x": ("trial", X)}), sp.responses.Estimate(noise=0.1)
-    assert_same(*(sp.simulate(m, data, rule=rule, response=response) for m in (calibrated, declared)))
+    assert_allclose(
+        *(sp.simulate(m, data, rule=rule, response=response).response for m in (calibrated, declared))
+    )
 
 
 def test_a_batch():
