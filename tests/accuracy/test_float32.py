@@ -17,7 +17,6 @@ from tests.accuracy.cases import (
     ordinary_parameter,
     output_names,
 )
-from tests.accuracy.problems import PROBLEMS
 from tests.accuracy.problems.base import Case, Scales
 from tests.accuracy.tolerance import as_floats, distance, size
 
