@@ -17,17 +17,16 @@ from surprise_ppl.drivers.plan import Request
 from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.trial import Trial
+from surprise_ppl.engines.model.trial import PREVIOUS, Trial
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.fitting.arms import choice_arguments, refuse_unlinked_arms
+from surprise_ppl.fitting.arms import Link, find_links
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.priors import Prior
-from surprise_ppl.fitting.reading import read, sources
 from surprise_ppl.fitting.sheet import SUBJECT, Sheet, with_every_sequence, with_subjects
 from surprise_ppl.measures import available_measures
-from surprise_ppl.responses import Choice
+from surprise_ppl.responses import Choice, Response
 from surprise_ppl.responses.base import RESPONSE, Observer, Pilot, RangeError, Scorer
-from surprise_ppl.responses.readouts import BEFORE, LAST
+from surprise_ppl.responses.readouts import BEFORE, LAST, read, sources
 from surprise_ppl.rules import Bayes, Rule
 
 
@@ -49,6 +48,7 @@ class Behaviour:
     batch: Batch  # at the priors' medians
     sheet: Sheet
     observer: Observer
+    links: list[Link]
     pilot: Pilot
     responses: np.ndarray
     usable: np.ndarray  # where the response model has all that it reads
@@ -59,7 +59,7 @@ class Behaviour:
     def of(
         cls, candidate: Candidate, dataset: xr.Dataset, options: Options, chooses: bool = False
     ) -> Behaviour:
-        by = options.by or SUBJECT
+        by, candidate = options.by or SUBJECT, candidate.for_data(dataset)
         priors = {name: Prior.of(name, prior) for name, prior in candidate.priors.items()}
         medians = {
             name: xr.full_like(dataset[by], prior.natural(0.0), float) for name, prior in priors.items()
@@ -70,18 +70,13 @@ class Behaviour:
         batch = Batch.of(request, (sequences, plan, constants), "auto", None)
         _refuse_sweeps(batch.request.parameters, sequences)
         sheet = Sheet(sequences.dataset, batch.sizes, by)
-        observer = _observer(batch, sheet, chooses)
-        if (
-            isinstance(candidate.response, Choice)
-            and candidate.response.arms is None
-            and not observer.chooses
-        ):
-            refuse_unlinked_arms(batch)
+        links = find_links(batch, sheet, candidate.response)
+        observer = _observer(batch, sheet, links, chooses)
 
-        inputs, usable = _inputs(batch, sheet, candidate.response.inputs(observer))
-        responses, labels = _responses(batch, sheet, observer)
+        inputs, input_labels, usable = _inputs(batch, sheet, candidate.response, observer)
+        responses, labels = _responses(batch, sheet, observer, links)
         previous = pd.DataFrame(responses).ffill(axis=1).shift(axis=1).to_numpy()
-        pilot = Pilot(inputs, np.where(usable, responses, np.nan), previous, labels)
+        pilot = Pilot(inputs, input_labels, np.where(usable, responses, np.nan), previous, labels)
         try:
             if np.isinf(responses).any():
                 raise RangeError("A response must be finite", np.isinf(responses))
@@ -90,18 +85,22 @@ class Behaviour:
             raise _placed(error, batch, responses) from None
         priors = {name: priors.get(name) or Prior.of(name, prior) for name, prior in candidate.priors.items()}
         scorer = candidate.response.scorer(observer, pilot)
-        return cls(
+        behaviour = cls(
             candidate,
             priors,
             batch,
             sheet,
             observer,
+            links,
             pilot,
             responses,
             usable,
             scorer,
             _fixed(candidate, batch),
         )
+        if candidate.response.centres_inputs:
+            _refuse_constant_columns(behaviour)
+        return behaviour
 
     @property
     def needs_environment(self) -> bool:
@@ -125,11 +124,20 @@ def read_data(candidate: Candidate, data: Any, options: Options) -> xr.Dataset:
     return with_subjects(request, data, options.by)
 
 
-def _inputs(batch: Batch, sheet: Sheet, names: tuple[str, ...]) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Their values, and the cells that have them all. The batch is left computing just what they need."""
-    available = available_measures(batch.plan.program.latents)
-    inputs = {name: column_cells(batch, sheet, name) for name in names if not sources(name, available)}
-    outputs = [output for name in names for output in sources(name, available)]
+def _inputs(
+    batch: Batch, sheet: Sheet, response: Response, observer: Observer
+) -> tuple[dict[str, np.ndarray], dict[str, list[Any]], np.ndarray]:
+    """Their values and labels, and the cells that have them all. The batch is left computing just those."""
+    names, inputs, labels = response.inputs(observer), {}, dict[str, list[Any]]()
+    for name in names:
+        if name in response.indicators:
+            column, level = response.indicators[name]
+            codes, levels = labelled_cells(batch, sheet, column)
+            inputs[name] = np.where(np.isnan(codes), np.nan, codes == levels.index(level))
+        elif not sources(name, observer.outputs):
+            inputs[name], levels = labelled_cells(batch, sheet, name)
+            labels |= {name: levels} if levels else {}
+    outputs = [output for name in names for output in sources(name, observer.outputs)]
     batch.plan = batch.request.with_outputs(batch.plan, outputs or ["shannon"])
     inputs |= read(names, batch.collect(Arrays))
     usable = ~sheet.padding
@@ -137,7 +145,22 @@ def _inputs(batch: Batch, sheet: Sheet, names: tuple[str, ...]) -> tuple[dict[st
         usable = usable & np.isfinite(values).reshape(*usable.shape, -1).all(axis=-1)
     if not usable.any():
         raise InputError(f"The response model reads {listed(names)}, which no trial has values for.")
-    return inputs, usable
+    return inputs, labels, usable
+
+
+def _refuse_constant_columns(behaviour: Behaviour) -> None:
+    """Centring leaves nothing of a column that differs only between subjects, so its slope is its prior."""
+    sequences, trials = np.nonzero(behaviour.answered)
+    for name, values in behaviour.pilot.inputs.items():
+        cells = pd.Series(values[sequences, trials])
+        within = cells.groupby(behaviour.sheet.subject_of[sequences]).nunique().max()
+        if within == 1 < cells.nunique() and not sources(name, behaviour.observer.outputs):
+            column = behaviour.candidate.response.indicators.get(name, [name])[0]
+            raise InputError(
+                f"The predictor {column!r} differs only between subjects, so nothing is left of it once "
+                f'it is centred on each subject\'s mean. For groups use effects={{"intercept": {column!r}}}, '
+                "and otherwise centre=False with complete pooling of its slope."
+            )
 
 
 def _refuse_sweeps(parameters: Parameters, sequences: Sequences | None = None) -> None:
@@ -161,7 +184,7 @@ def _fixed(candidate: Candidate, batch: Batch) -> dict[str, np.ndarray]:
     return {name: values[of_lane, None].astype(float) for name, (values, of_lane) in rows.items()}
 
 
-def _observer(batch: Batch, sheet: Sheet, chooses: bool) -> Observer:
+def _observer(batch: Batch, sheet: Sheet, links: list[Link], chooses: bool) -> Observer:
     plan, sequences, periods = batch.plan, batch.sequences, {}
     if plan.periods:
         setup = batch.lanes.setup(np.flatnonzero(~sheet.padding.all(axis=1))[:1])
@@ -172,7 +195,10 @@ def _observer(batch: Batch, sheet: Sheet, chooses: bool) -> Observer:
     outcomes = pd.Series(sequences.trials[observation].values.ravel(), dtype=float)
     return Observer(
         plan,
-        chooses or bool(choice_arguments(sequences, plan)),
+        tuple(available_measures(plan.program.latents)),
+        tuple(map(str, (*sheet.dataset.variables, *sheet.dataset.dims, *batch.lanes.trials))),
+        tuple(link.argument for link in links),
+        chooses or bool(links),
         type(batch.request.rule).prepare is not Rule.prepare,
         periods,
         float(np.nan_to_num(outcomes.std())) or 1.0,
@@ -180,20 +206,29 @@ def _observer(batch: Batch, sheet: Sheet, chooses: bool) -> Observer:
     )
 
 
-def column_cells(batch: Batch, sheet: Sheet, name: str) -> np.ndarray:
+def labelled_cells(batch: Batch, sheet: Sheet, name: str) -> tuple[np.ndarray, list[Any]]:
+    """An argument or a column as numbers, and the labels that they stand for, if any."""
     if rows := batch.lanes.trials.get(name):
-        return rows.values[rows.of_lane].astype(float)
+        source = batch.plan.previous_of or name if name == PREVIOUS else name
+        return rows.values[rows.of_lane].astype(float), batch.sequences.categories.get(source, [])
     column = sheet.column(name, "The response model reads", available_measures(batch.plan.program.latents))
-    return sheet.cells(xr.Variable(column.dims, encode(column)[0])).astype(float)
+    codes, labels = encode(column)
+    return sheet.cells(xr.Variable(column.dims, codes)).astype(float), labels or []
 
 
-def _responses(batch: Batch, sheet: Sheet, observer: Observer) -> tuple[np.ndarray, list[Any] | None]:
+def column_cells(batch: Batch, sheet: Sheet, name: str) -> np.ndarray:
+    return labelled_cells(batch, sheet, name)[0]
+
+
+def _responses(
+    batch: Batch, sheet: Sheet, observer: Observer, links: list[Link]
+) -> tuple[np.ndarray, list[Any] | None]:
     """Responses that name arms or outcomes are numbered as the observer numbers those."""
     if RESPONSE not in sheet.dataset:
         return np.full(sheet.padding.shape, np.nan), None
     column = sheet.dataset[RESPONSE]
-    if chosen := choice_arguments(batch.sequences, batch.plan):
-        column = column.assign_attrs(categories=batch.sequences.categories.get(chosen[0]))
+    if links and not links[0].recoded:
+        column = column.assign_attrs(categories=batch.sequences.categories.get(links[0].argument))
     elif observer.outcome_labels and not observer.chooses:
         given = set(pd.Series(column.values.ravel()).dropna()) - {""}
         if given <= set(observer.outcome_labels):

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import xarray as xr
 from numpyro.distributions import Distribution
 
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.engines.model.reading import Model, parameters_of
 from surprise_ppl.errors import InputError
+from surprise_ppl.fitting.sheet import levels_of
+from surprise_ppl.measures import MEASURES
 from surprise_ppl.responses import Response
 from surprise_ppl.responses.base import RESPONSE, limits
 from surprise_ppl.rules import Rule
@@ -80,6 +83,11 @@ class Candidate:
             else value
             for key, value in options.items()
         }
+
+    def for_data(self, dataset: xr.Dataset) -> Candidate:
+        """With the parameters that the data's labels call for, such as a slope for each level."""
+        response = self.response.with_levels(lambda n: None if n in MEASURES else levels_of(dataset, n))
+        return replace(self, response=response)
 
     def with_values(self, values: Mapping[str, Any]) -> Candidate:
         new: dict[Owner, dict[str, Any]] = {owner: {} for owner in self._groups}

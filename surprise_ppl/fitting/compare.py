@@ -8,7 +8,7 @@ import xarray as xr
 from scipy.special import logsumexp
 
 from surprise_ppl.checks import ARGUMENT
-from surprise_ppl.errors import InputError
+from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.fitted import require_fit
 from surprise_ppl.fitting.tree import OBSERVATION
 from surprise_ppl.responses.base import RESPONSE
@@ -59,8 +59,10 @@ def compare(fits: Mapping[str, xr.DataTree], *, leave_out: str = "trial") -> xr.
 
 def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     """The little of a fit that ranking needs."""
-    pointwise, by = fit["log_likelihood"].to_dataset()[RESPONSE], fit.attrs["by"]
-    dims = [str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", by)]
+    pointwise, by = _pointwise(fit, "log_likelihood"), fit.attrs["by"]
+    dims = [
+        str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", "is_spike", by)
+    ]
     ARGUMENT.one_of(dims, leave_out=leave_out)
     units = pointwise if leave_out == "trial" else _summed(pointwise, [by, leave_out])
     values = units.values.reshape(-1, units.sizes[OBSERVATION])
@@ -75,7 +77,7 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
         "fitted": xr.Dataset(coords=pointwise[0, 0].coords),
     }
     if "held_out" in fit.children:
-        withheld = fit["held_out"].to_dataset()[RESPONSE]
+        withheld = _pointwise(fit, "held_out")
         held = _summed(withheld, [by, *(dim for dim in dims if dim != "trial")])
         joint = held[0, 0].copy(data=logsumexp(held.values, axis=(0, 1)) - np.log(draws))
         groups["held_out"] = joint.to_dataset(name="density")
@@ -85,18 +87,28 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     return tree
 
 
+def _pointwise(fit: xr.DataTree, group: str) -> xr.DataArray:
+    """Where a draw gives a response no valid likelihood, it has failed to predict it."""
+    values = fit[group].to_dataset()[RESPONSE]
+    return values if np.isfinite(values).all() else values.where(np.isfinite(values), -np.inf)
+
+
 def _loo(log_likelihood: np.ndarray) -> np.ndarray:
     """elpd, Pareto k and p_loo, from (observations, draws)."""
     from arviz_stats.base import array_stats
 
     values, draws = np.sort(log_likelihood).astype(float), log_likelihood.shape[1]
-    # Where no parameter matters, the weights have no tail to smooth, and ArviZ refuses them.
-    level = values[:, int(min(draws / 5, 3 * draws**0.5)) - 2] - values[:, 0] < _LEVEL
-    found = np.zeros((3, len(values)))
-    found[0, level] = np.log(draws) - logsumexp(-values[level], axis=1)
-    found[2, level] = logsumexp(values[level], axis=1) - np.log(draws) - found[0, level]
-    if not level.all():
-        found[:, ~level] = array_stats.loo(values[~level, None])
+    found = np.full((3, len(values)), np.nan)
+    with np.errstate(all="ignore"):
+        # Where no parameter matters, the weights have no tail to smooth, and ArviZ refuses them.
+        tail = values[:, int(min(draws / 5, 3 * draws**0.5)) - 2] - values[:, 0]
+        if (smoothed := np.isfinite(tail) & (tail >= _LEVEL)).any():
+            found[:, smoothed] = array_stats.loo(values[smoothed, None])
+        # The rest take the raw weights, 1/likelihood, so one draw that rules a response out gives −inf.
+        raw = ~np.isfinite(found[0])
+        found[0, raw] = np.log(draws) - logsumexp(-values[raw], axis=1)
+        found[1, raw] = np.where(tail[raw] < _LEVEL, 0, np.inf)
+        found[2, raw] = logsumexp(values[raw], axis=1) - np.log(draws) - found[0, raw]
     return found
 
 
@@ -109,6 +121,7 @@ def _summed(pointwise: xr.DataArray, keys: list[str]) -> xr.DataArray:
     return pointwise.isel({OBSERVATION: order[starts]}).copy(data=sums)
 
 
+@np.errstate(invalid="ignore")
 def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
     first = next(iter(scored.values()))
     by, leave_out = first.attrs["by"], first.attrs["leave_out"]
@@ -116,6 +129,13 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
     units = _stacked(scored, "left_out")
     units = units.isel({MODEL: np.argsort(-units["elpd"].sum(OBSERVATION).values, kind="stable")})
     elpd, subjects = units["elpd"], _by_subject(units["elpd"], by)
+    impossible = elpd == -np.inf
+    if impossible.any(OBSERVATION).all():
+        first_found = "; ".join(f"{name!r} {_ruled_out(impossible.loc[name], by)}" for name in scored)
+        raise InputError(
+            f"Every fit rules some response out, so none has a finite elpd: {first_found}. Use a response "
+            "model that allows them all."
+        )
     winner = subjects.idxmax(MODEL)
     figures = {
         "elpd": elpd.sum(OBSERVATION),
@@ -131,7 +151,10 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
     }
     if "held_out" in first.children:
         held = _by_subject(_stacked(scored, "held_out")["density"].sel({MODEL: units[MODEL]}), by)
-        figures["held_out"], figures["held_out_difference"] = held.sum(by), _behind(held).sum(by)
+        figures["held_out"], figures["held_out_difference"] = (
+            held.sum(by),
+            _behind(held).sum(by, skipna=False),
+        )
         figures["held_out_se"] = _error_of_sum(_behind(held), by)
     described = {name: value.assign_attrs(formula=_FORMULAS[name]) for name, value in figures.items()}
     attrs = {"by": by, "leave_out": leave_out, "compared": elpd.sizes[OBSERVATION], "units": "nats"}
@@ -139,9 +162,20 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
         f"For {name!r}, {count} of the {attrs['compared']:,} Pareto k are too great, so its elpd may be "
         "too high. Take more draws, or fit with a `holdout`."
         for name, count in figures["unreliable"].to_series().items()
-        if count
+        if count and not impossible.loc[name].any()
+    ]
+    doubts += [
+        f"The elpd of {name!r} is -inf, so it is ranked last: some draws rule out "
+        f"{_ruled_out(impossible.loc[name], by)}. Use a response model that allows every response."
+        for name in scored
+        if impossible.loc[name].any()
     ]
     return xr.Dataset({**described, "winner": winner.astype(str)}, attrs=attrs), doubts
+
+
+def _ruled_out(flags: xr.DataArray, by: str) -> str:
+    subjects = pd.unique(flags[by].values[flags.values]).tolist()
+    return f"{int(flags.sum()):,} of the responses of {by} {listed(subjects)}"
 
 
 def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
@@ -161,18 +195,36 @@ def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
         ]
         if held[0] != held[1]:
             raise InputError(f"{pair} hold out different responses. Give both the same `holdout`.")
-        masses = xr.align(*(fit["fitted"].to_dataset()["is_mass"] for fit in (first, other)))
-        if (masses[0].values != masses[1].values).any():
-            raise InputError(
-                f"{pair} can't be compared: one gives some responses a probability where the other gives a "
-                "density. Give both the same `bounds`, and fit `repeat` in both or in neither."
-            )
-        if first.attrs["leave_out"] != "trial" and len(masses[0]) < max(
+        for group in ("fitted", "withheld")[: 1 + bool(held[0])]:
+            _require_same_kinds(pair, first[group].to_dataset(), other[group].to_dataset())
+        shared = np.intersect1d(first["fitted"][OBSERVATION], other["fitted"][OBSERVATION])
+        if first.attrs["leave_out"] != "trial" and len(shared) < max(
             f["fitted"].sizes[OBSERVATION] for f in (first, other)
         ):
             raise InputError(
                 f'{pair} score different trials. Use leave_out="trial", which takes those they share.'
             )
+
+
+def _require_same_kinds(pair: str, first: xr.Dataset, other: xr.Dataset) -> None:
+    """A density changes with the responses' unit, and a probability does not."""
+    first, other = xr.align(first, other)
+    for flag, cause in (
+        (
+            "is_spike",
+            "one gives {count} responses a density that is far narrower than they are precise, or leaves "
+            "them unscored, so its likelihood is arbitrary. For a point mass, mix a dist.Delta in with "
+            "dist.MixtureGeneral, and give the other fit the same, or `repeat`.",
+        ),
+        (
+            "is_mass",
+            "one gives {count} responses a probability where the other gives a density. Give both the same "
+            "`bounds` and point masses, and fit `repeat` in both or in neither.",
+        ),
+    ):
+        flags = [np.asarray(fit.coords.get(flag, False)) for fit in (first, other)]
+        if count := np.sum(flags[0] != flags[1]):
+            raise InputError(f"{pair} can't be compared: {cause.format(count=count)}")
 
 
 def _stacked(scored: Mapping[str, xr.DataTree], group: str) -> xr.Dataset:
@@ -185,10 +237,9 @@ def _stacked(scored: Mapping[str, xr.DataTree], group: str) -> xr.Dataset:
 
 
 def _by_subject(values: xr.DataArray, by: str) -> xr.DataArray:
-    frame = pd.DataFrame(values.values.T).groupby(values[by].values, sort=False).sum()
-    return xr.DataArray(
-        frame.to_numpy().T, {MODEL: values[MODEL].values, by: frame.index.tolist()}, (MODEL, by)
-    )
+    subject, labels = pd.factorize(values[by].values)
+    sums = [np.bincount(subject, row) for row in values.values]
+    return xr.DataArray(sums, {MODEL: values[MODEL].values, by: labels.tolist()}, (MODEL, by))
 
 
 def _behind(values: xr.DataArray) -> xr.DataArray:
@@ -197,4 +248,6 @@ def _behind(values: xr.DataArray) -> xr.DataArray:
 
 def _error_of_sum(values: xr.DataArray, dim: str) -> xr.DataArray:
     count = values.sizes[dim]
-    return count * values.std(dim) / np.sqrt(count - 1) if count > 1 else values.sum(dim) * np.nan
+    return (
+        count * values.std(dim, skipna=False) / np.sqrt(count - 1) if count > 1 else values.sum(dim) * np.nan
+    )

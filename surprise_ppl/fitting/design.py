@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.checks import ARGUMENT
-from surprise_ppl.data import encode
+from surprise_ppl.data import encode, fold
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.sheet import Sheet
+from surprise_ppl.fitting.sheet import SUBJECT, WITHIN_A_SUBJECT, Sheet
 
 type Pooling = Literal["hierarchical", "none", "complete"]
 type Effects = Mapping[str, str | Sequence[str]]
@@ -103,6 +103,13 @@ def _factor(sheet: Sheet, name: str) -> Factor:
                 f"{sheet.named(np.unique(sheet.subject_of[faulty]))}."
             )
     distinct = np.unique(values[present])
+    if not (labels or column.name in sheet.sizes or _are_levels(values[present], sheet.subject_of[present])):
+        raise InputError(
+            f"`effects` compares levels, but {name!r} holds amounts, from {distinct[0]:g} to "
+            f"{distinct[-1]:g}, and each would become a level of its own. If they do name groups or "
+            f"conditions, make them text, or give sp.read_trials categories={{{name!r}: [...]}}. Otherwise "
+            "sort them into labelled groups, or fit without the effect and regress the `estimates` on them."
+        )
     if not 2 <= len(distinct) <= _MOST_LEVELS:
         raise InputError(
             f"An effect needs from 2 to {_MOST_LEVELS} levels, but {name!r} has {len(distinct)}."
@@ -115,6 +122,37 @@ def _factor(sheet: Sheet, name: str) -> Factor:
     by_subject = pd.Series(of_sequence).groupby(sheet.subject_of)
     of_subject = by_subject.min().to_numpy(int) if (by_subject.nunique() == 1).all() else None
     return Factor(name, levels, np.nan_to_num(of_sequence).astype(int), of_subject)
+
+
+def _are_levels(values: np.ndarray, subjects: np.ndarray) -> bool:
+    """Whether numbers name levels: there are two, they count from 0 or 1, or most subjects have each."""
+    distinct = np.unique(values)
+    if len(distinct) <= 2 or (distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()):
+        return True
+    return bool((pd.Series(subjects).groupby(values).nunique() > len(np.unique(subjects)) / 2).all())
+
+
+def require_separate_runs(sheet: Sheet, stimuli: Collection[np.ndarray], design: Design) -> None:
+    """A subject's sequences share parameters as runs do. That is wrong for channels of one recording.
+
+    Channels are told from runs by having the same `stimuli`, which are (sequence, trial, …).
+    """
+    shape = tuple(sheet.sizes.values())
+    absent = sheet.padding.all(axis=1, keepdims=True)
+    factors = [term.factor.of_sequence[:, None] for term in design.rows if term.factor]
+    arrays = [*stimuli, *(np.where(absent, np.nan, levels) for levels in factors)]
+    for axis, dim in enumerate(sheet.sizes):
+        if dim == sheet.by or fold(dim) in (SUBJECT, *WITHIN_A_SUBJECT):
+            continue
+        lined_up = [np.moveaxis(array.reshape(*shape, -1), axis, 0) for array in arrays]
+        overlap = (~np.moveaxis(sheet.padding.reshape(*shape, -1), axis, 0)).sum(axis=0).max() > 1
+        if overlap and not any((np.fmax.reduce(v) > np.fmin.reduce(v)).any() for v in lined_up):
+            raise InputError(
+                f"The responses run over {dim!r}, along which the stimuli are the same, so they may be "
+                f"channels or times of one recording, which can't share parameters. Fit one at a time, as "
+                f"with data.isel({dim}=0), or let parameters differ, as with effects={{parameter: {dim!r}}}. "
+                "If they are repeats of one sequence, rename the dimension to 'run', 'block' or 'session'."
+            )
 
 
 def _require_separable(factors: list[Factor], sheet: Sheet) -> None:

@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 
 from surprise_ppl.fitting.naming import SAMPLE_DIMS
-from surprise_ppl.fitting.posterior import TABLE_TOLERANCE, Posterior, Values
-from surprise_ppl.fitting.table import Table
+from surprise_ppl.fitting.posterior import Posterior
+from surprise_ppl.fitting.table import TOLERANCE
 
 GREATEST_R_HAT, FEWEST_EFFECTIVE = 1.01, 400
 _APART = 1.05  # an R-hat that chance does not explain
@@ -13,7 +13,7 @@ _LEAST_INFORMATION = 0.5
 
 
 def diagnose(
-    posterior: Posterior, values: Values, draws: xr.Dataset, stats: xr.Dataset | None
+    posterior: Posterior, draws: xr.Dataset, stats: xr.Dataset | None
 ) -> tuple[xr.Dataset, list[str]]:
     """The figures, and a sentence for each that is a cause for doubt."""
     sheet, priors = posterior.behaviour.sheet, posterior.behaviour.priors
@@ -38,12 +38,12 @@ def diagnose(
                 f"The data of {sheet.named(weak)} don't identify {name}, so the values there come mostly "
                 f"from the {source}."
             )
-    if isinstance(posterior.likelihood.learning, Table):
-        found["table_error"] = sheet.by, (errors := posterior.table_error(values)), {"units": "nats"}
-        if (rough := errors > TABLE_TOLERANCE).any():
+    if (errors := posterior.table_errors) is not None:
+        found["table_error"] = sheet.by, errors, {"units": "nats"}
+        if (noisy := errors > TOLERANCE).any():
             doubts.append(
-                f"The table misses the log-likelihood of {sheet.named(rough)} by up to {errors.max():.2g} "
-                "nats, as it jumps with the parameter. tabulate=False is exact, and much slower."
+                f"The particles' Monte Carlo error moves the log-likelihood of {sheet.named(noisy)} by up to "
+                f"{errors.max():.2g} nats. Give the engine more particles."
             )
     if stats is None:
         if posterior.peak.moving.any():

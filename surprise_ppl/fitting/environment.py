@@ -12,18 +12,20 @@ import xarray as xr
 from jax import Array
 from numpyro.handlers import seed
 
-from surprise_ppl.data import encode
+from surprise_ppl.data import encode, fold
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers import scan
 from surprise_ppl.engines.model.reading import parameters_of
 from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.fitting.arms import index_arguments
 from surprise_ppl.fitting.behaviour import Behaviour, column_cells
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.likelihood import Likelihood, Scanned
-from surprise_ppl.fitting.reading import read, sources
+from surprise_ppl.fitting.sheet import column_named
+from surprise_ppl.responses import Choice
 from surprise_ppl.responses.base import RESPONSE
-from surprise_ppl.responses.readouts import BEFORE, LAST
+from surprise_ppl.responses.readouts import BEFORE, LAST, read, sources
 
 type Environment = Callable[..., Mapping[str, Any]]
 
@@ -39,16 +41,15 @@ class World:
         arguments = inspect.signature(environment).parameters if callable(environment) else {}
         if RESPONSE not in arguments:
             raise InputError(f"`environment` must be a function with an argument named {RESPONSE!r}.")
-        columns = [
-            n for n, a in arguments.items() if n != RESPONSE and (n in dataset or a.default is a.empty)
-        ]
-        for name in set(columns) - set(dataset.variables):
-            raise InputError(f"The environment reads {name!r}, which the data lack. {suggest(name, dataset)}")
+        found = {name: column_named(dataset, name) for name in arguments if name != RESPONSE}
+        for name in (n for n, column in found.items() if not column):
+            if arguments[name].default is inspect.Parameter.empty:
+                raise InputError(
+                    f"The environment reads {name!r}, which the data lack. {suggest(name, dataset)}"
+                )
+        columns = {name: dataset[column] for name, column in found.items() if column}
         # A column's dimensions after `trial` belong to one trial's value.
-        cells = {
-            name: encode(dataset[name])[0][(0,) * (*dataset[name].dims, TRIAL).index(TRIAL)]
-            for name in columns
-        }
+        cells = {name: encode(c)[0][(0,) * (*c.dims, TRIAL).index(TRIAL)] for name, c in columns.items()}
         first = {
             name: jnp.asarray(values[0] if values.ndim else values, float) for name, values in cells.items()
         }
@@ -82,23 +83,23 @@ class World:
         behaviour: Behaviour,
         likelihood: Likelihood,
         standard: Any,
-        chosen: list[str],
         wanted: np.ndarray,
         key: Array,
     ) -> dict[str, np.ndarray]:
-        """The responses and what followed from them, as (sequence, trial, …). `chosen` copy the response.
+        """The responses and what followed from them, as (sequence, trial, …).
 
         A trial that is not `wanted` is missed: it has no response, and nothing follows.
         """
         scanned, scorer = likelihood.learning, likelihood.scorer
         assert isinstance(scanned, Scanned)
-        _require_foresight(scanned, likelihood)
+        copies = [link.argument for link in behaviour.links if not link.recoded]
+        made = list(dict.fromkeys([*self.example, *copies]))
+        _require_closed_loop(behaviour, made)
         plan, setup = scanned.plan, scanned.setup_at(standard[: len(scanned.priors)])
-        parameters, made = likelihood.parameters(standard), list(dict.fromkeys([*self.example, *chosen]))
-        discrete = scorer.is_mass(np.full((1, 1), 0.5), np.full((1, 1), np.nan)).item()
+        parameters = likelihood.parameters(standard)
 
         def react(key: Array, response: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
-            given = response.astype(int) if discrete else response
+            given = response.astype(int) if scorer.discrete else response
             returned = seed(self.environment, key)(response=given, **columns)
             return {name: jnp.asarray(returned.get(name, response), float) for name in (*made, RESPONSE)}
 
@@ -154,11 +155,27 @@ class _State(NamedTuple):
     last: Mapping[str, Array]
 
 
-def _require_foresight(scanned: Scanned, likelihood: Likelihood) -> None:
-    read_outputs = [name for name in scanned.names if name in scanned.plan.outputs]
-    if late := [name for name in read_outputs if name != "prediction" and not name.endswith(BEFORE)]:
+def _require_closed_loop(behaviour: Behaviour, made: list[str]) -> None:
+    """The response must reach the observer, and may read nothing that follows it."""
+    response, outputs = behaviour.candidate.response, behaviour.observer.outputs
+    read_names = [response.indicators.get(name, [name])[0] for name in behaviour.pilot.inputs]
+    late = [
+        name
+        for name in read_names
+        if (name in outputs and name != "prediction" and not name.endswith(BEFORE))
+        or fold(name) in map(fold, made)
+        or (name == PREVIOUS and response.indicators)
+    ]
+    if late:
         raise InputError(
             f"A response that decides the outcome can't depend on {listed(late)}, which follows it."
         )
-    if likelihood.centring:
+    if response.centres_inputs:
         raise InputError("With an environment, a predictor's mean is not known in time. Give centre=False.")
+    chooses_arms = isinstance(response, Choice) and response.arms
+    arms = behaviour.observer.chosen or (index_arguments(behaviour.batch) if chooses_arms else ())
+    if arms and set(arms).isdisjoint(made):
+        raise InputError(
+            f"The environment doesn't return {listed(arms)}, so the observer would learn about the real "
+            f"choices. Return it too, as in {{{arms[0]!r}: response, ...}}."
+        )

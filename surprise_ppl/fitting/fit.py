@@ -15,10 +15,10 @@ from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting import tree
-from surprise_ppl.fitting.behaviour import Behaviour, Options, read_data
+from surprise_ppl.fitting.behaviour import Behaviour, Options, column_cells, read_data
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.chains import Tuning, sample
-from surprise_ppl.fitting.design import Design, Effects, Pooling
+from surprise_ppl.fitting.design import Design, Effects, Pooling, require_separate_runs
 from surprise_ppl.fitting.diagnostics import diagnose
 from surprise_ppl.fitting.naming import SAMPLE_DIMS, estimates, labelled
 from surprise_ppl.fitting.posterior import Posterior
@@ -67,12 +67,13 @@ def fit(
             fitted spread. Under "none" each subject has that prior. Under "complete" all share one value.
         by: The dimension whose sequences share parameters. None makes all the data one subject's.
         effects: For a parameter, the column or columns whose levels shift it: a group or a condition.
+            Amounts, such as ages, are refused.
         spreads: Priors for parameters' spreads, in place of half-normals.
         holdout: A column and its values, as in {"run": 4}, whose responses are scored but not fitted.
         method: "map" finds the peak alone, and draws from the Laplace approximation about it.
         draws: For each chain, after its `warmup`.
         tabulate: Whether to interpolate the observer's outputs in its one fitted parameter. By default
-            that is done on the grid and particle engines. The error is measured and reported.
+            that is done on the grid and particle engines. It is refined until it is within 0.1 nats.
         progress: Called with the stage, the steps done in it, and its steps in all.
 
     Returns:
@@ -100,23 +101,25 @@ def fit(
         size = 8 * effort.chains * effort.draws * int(behaviour.scored.sum())
         require_memory(size, "The pointwise log-likelihood", "Take fewer draws.")
         design = Design.of(behaviour.priors, pooling, effects, behaviour.sheet)
+        batch, sheet = behaviour.batch, behaviour.sheet
+        require_separate_runs(sheet, [column_cells(batch, sheet, n) for n in batch.sequences.columns], design)
         posterior = Posterior.of(behaviour, design, spreads, counted, tabulate, progress)
 
-        groups = {}
-        if method == "nuts":
-            sampled = sample(posterior.target, effort, tuning, progress)
-            points = sampled.points.reshape(-1, posterior.size)
-            groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in sampled.stats.items()})
-        else:
-            points = effort.rng("laplace").standard_normal((effort.draws, posterior.size))
-        values = posterior.placed(points)
+        groups, valid = {}, False
+        while not valid:  # draws are taken again if they lead to where the table was too coarse
+            if method == "nuts":
+                sampled = sample(posterior.target, effort, tuning, progress)
+                points, stats = sampled.points.reshape(-1, posterior.size), sampled.stats
+                groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in stats.items()})
+            else:
+                points = effort.rng("laplace").standard_normal((effort.draws, posterior.size))
+            values = posterior.placed(points)
+            posterior, valid = posterior.verified(values, progress)
         groups["posterior"] = labelled(posterior, values, effort.chains)
         groups |= tree.response_groups(posterior, values, effort.chains, effort.rng("predictive"), progress)
         central = values.coefficients if method == "nuts" else posterior.peak.coefficients[None]
         groups |= {"estimates": estimates(posterior, central), "fixed": tree.fixed_group(behaviour)}
-        groups["diagnostics"], doubts = diagnose(
-            posterior, values, groups["posterior"], groups.get("sample_stats")
-        )
+        groups["diagnostics"], doubts = diagnose(posterior, groups["posterior"], groups.get("sample_stats"))
     result = xr.DataTree.from_dict(groups)
     result.attrs = {**tree.attributes(behaviour), "method": method, "seed": seed, "warnings": voiced(doubts)}
     return result

@@ -19,9 +19,9 @@ from surprise_ppl.drivers.trajectory import run_lanes
 from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.candidate import Address
 from surprise_ppl.fitting.priors import Prior
-from surprise_ppl.fitting.reading import read
 from surprise_ppl.numerics.lanes import held
 from surprise_ppl.responses.base import Scorer
+from surprise_ppl.responses.readouts import read
 
 STATIC = {"static": True}
 
@@ -145,12 +145,15 @@ def _with_axes_of(by_cell: Any, like: Any) -> Any:
     return by_cell.reshape(*by_cell.shape, *[1] * (like.ndim - by_cell.ndim))
 
 
-def _where_usable(learning: Learning, typical: Mapping[str, Array], usable: Array, standard: Array) -> Any:
-    outputs = learning.outputs(standard)
+def where_usable(outputs: Mapping[str, Array], typical: Mapping[str, Array], usable: Array) -> Any:
     return {n: jnp.where(_with_axes_of(usable, v), v, typical[n]) for n, v in outputs.items()}
 
 
-_outputs = jax.custom_jvp(_where_usable)
+def _usable_outputs(learning: Learning, typical: Mapping[str, Array], usable: Array, standard: Array) -> Any:
+    return where_usable(learning.outputs(standard), typical, usable)
+
+
+_outputs = jax.custom_jvp(_usable_outputs)
 
 
 @_outputs.defjvp
@@ -159,7 +162,9 @@ def _in_forward_mode(primals: Any, tangents: Any) -> tuple[Any, Any]:
 
     def along(direction: Array) -> Any:
         seed = jnp.broadcast_to(direction[:, None], standard.shape)
-        return jax.jvp(lambda values: _where_usable(learning, typical, usable, values), (standard,), (seed,))
+        return jax.jvp(
+            lambda values: _usable_outputs(learning, typical, usable, values), (standard,), (seed,)
+        )
 
     directions = jnp.eye(len(standard))
     if len(standard) == 1:

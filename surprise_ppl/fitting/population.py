@@ -79,7 +79,7 @@ class Population:
     def hyper_size(self) -> int:
         return len(self.shared) + len(self.spreads)
 
-    def by_sequence(self, coefficients: Array) -> Array:
+    def by_sequence(self, coefficients: Any) -> Array:
         """From (subjects, rows) to (parameters, sequences)."""
         return (self.weights * coefficients[self.subject_of]).sum(axis=-1)
 

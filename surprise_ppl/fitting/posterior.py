@@ -12,15 +12,16 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.chains import Target
 from surprise_ppl.fitting.design import Design
-from surprise_ppl.fitting.laplace import Laplace
+from surprise_ppl.fitting.laplace import Laplace, by_subject
 from surprise_ppl.fitting.likelihood import Likelihood, Scanned
 from surprise_ppl.fitting.peak import Peak, find_peak
 from surprise_ppl.fitting.population import Population
-from surprise_ppl.fitting.table import MOST_KNOTS, Table
+from surprise_ppl.fitting.table import Tabulation
 from surprise_ppl.fitting.threads import Progress, compiled, in_threads, jitted, silent
 
-TABLE_TOLERANCE = 0.2  # nats
-_TABLE_CHECKS = 8
+_SETTLED = 0.02  # nats by which refining the table may move a subject's log-likelihood, on average over draws
+_PILOT_DRAWS, _PILOT_WIDTH = 2000, 1.5  # from the Laplace approximation, widened by this factor
+_COMPARED_DRAWS = 500
 _DRAWS_AT_ONCE = 20
 _MOST_IN_FLOAT64 = 2**25  # values
 
@@ -38,8 +39,9 @@ class Posterior:
     design: Design
     population: Population
     likelihood: Likelihood
-    scanned: Scanned
     peak: Peak
+    tabulation: Tabulation | None
+    table_errors: np.ndarray | None = None  # for each subject, once they are verified
 
     @classmethod
     def of(
@@ -52,7 +54,7 @@ class Posterior:
         progress: Progress,
     ) -> Posterior:
         population = Population.of(design, behaviour.priors, spreads, behaviour.sheet)
-        likelihood, table = Likelihood.of(behaviour, counted), None
+        likelihood = Likelihood.of(behaviour, counted)
         scanned = likelihood.learning
         assert isinstance(scanned, Scanned)
         if tabulate and len(scanned.priors) != 1:
@@ -62,17 +64,55 @@ class Posterior:
             )
         if tabulate is None:
             tabulate = len(scanned.priors) == 1 and not scanned.plan.engine.vectorised
-        while True:
-            if tabulate:
-                table = Table.of(scanned, behaviour.observer.periods, progress, table)
-                likelihood = replace(likelihood, learning=table)
-            peak = find_peak(likelihood, population, behaviour.sheet, progress)
-            posterior = cls(behaviour, design, population, likelihood, scanned, peak)
-            if table is None or table.knots >= MOST_KNOTS:
-                return posterior
-            points = np.random.default_rng(0).standard_normal((_TABLE_CHECKS, posterior.size))
-            if posterior.table_error(posterior.placed(points)).max() <= TABLE_TOLERANCE:
-                return posterior
+        tabulation = Tabulation(behaviour, likelihood, progress) if tabulate else None
+        if tabulation:
+            likelihood = replace(likelihood, learning=tabulation.table())
+        peak = find_peak(likelihood, population, behaviour.sheet, progress)
+        return cls(behaviour, design, population, likelihood, peak, tabulation)._settled(progress)
+
+    def _settled(self, progress: Progress) -> Posterior:
+        """With the table refined around the peak, and the peak found again, until neither moves the other."""
+        if self.tabulation is None:
+            return self
+        points = _PILOT_WIDTH * np.random.default_rng(0).standard_normal((_PILOT_DRAWS, self.size))
+        values = self.placed(points)
+        self.tabulation.refine(self._by_sequence(values))
+        posterior, moved = self._with_new_table(values)
+        return posterior._with_new_peak(progress) if moved else posterior
+
+    def _with_new_peak(self, progress: Progress) -> Posterior:
+        peak = find_peak(self.likelihood, self.population, self.behaviour.sheet, progress)
+        return replace(self, peak=peak)._settled(progress)
+
+    def _with_new_table(self, values: Values) -> tuple[Posterior, bool]:
+        """Also says whether the new knots changed the likelihood of these draws enough to matter."""
+        assert self.tabulation
+        likelihood = replace(self.likelihood, learning=self.tabulation.table())
+        some = values.coefficients[np.linspace(0, len(values.hyper) - 1, _COMPARED_DRAWS).astype(int)]
+        old, new = (jitted(_by_subject)(own, self.population, some) for own in (self.likelihood, likelihood))
+        shifts = np.abs(np.nan_to_num(np.asarray(new - old), posinf=1, neginf=1)).mean(axis=0)
+        moved = (shifts > np.maximum(_SETTLED, self.tabulation.allowance())).any()
+        # A table is flat beyond its ends, so one that was too short may have held the peak back.
+        peak = self.population.by_sequence(self.peak.coefficients)
+        tables: Any = self.likelihood.learning, likelihood.learning
+        moved |= (tables[0].near_an_end(peak) & ~tables[1].near_an_end(peak)).any()
+        return replace(self, likelihood=likelihood), bool(moved)
+
+    def _by_sequence(self, values: Values) -> np.ndarray:
+        """(draws, parameters, sequences)."""
+        coefficients = values.coefficients[:, self.population.subject_of]
+        return np.einsum("psr,dsr->dps", self.population.weights, coefficients)
+
+    def verified(self, values: Values, progress: Progress) -> tuple[Posterior, bool]:
+        """With a table that matches the engine at these draws, and whether they are draws from it too."""
+        if self.tabulation is None:
+            return self, True
+        peak = np.asarray(self.population.by_sequence(self.peak.coefficients))
+        errors = self.tabulation.verify(self._by_sequence(values), peak)
+        posterior, moved = self._with_new_table(values)
+        if moved:
+            return posterior._with_new_peak(progress), False
+        return replace(posterior, table_errors=errors), True
 
     @property
     def size(self) -> int:
@@ -89,14 +129,11 @@ class Posterior:
         hyper, deviations = self.population.draw(rng, count)
         return Values(hyper, np.asarray(jitted(_coefficients)(self.population, hyper, deviations)))
 
-    def table_error(self, values: Values) -> np.ndarray:
-        """For each subject, the sd over draws of the exact log-likelihood less the tabulated one."""
-        chosen = values.coefficients[np.linspace(0, len(values.hyper) - 1, _TABLE_CHECKS).astype(int)]
-        points = [np.asarray(self.population.by_sequence(coefficients)) for coefficients in chosen]
-        exact = in_threads(compiled(Scanned.outputs, self.scanned, points[0][:1]), [p[:1] for p in points])
-        gaps = [jitted(_gap)(self.likelihood, *pair) for pair in zip(points, exact, strict=True)]
-        errors = np.std([self.behaviour.sheet.by_subject(np.asarray(gap)) for gap in gaps], axis=0, ddof=1)
-        return np.nan_to_num(errors, nan=np.inf)
+    def kinds(self) -> np.ndarray:
+        """For each cell, whether its likelihood at the peak is a density, a mass or a spike."""
+        standard = self.population.by_sequence(self.peak.coefficients)
+        given = jitted(_given)(self.likelihood, standard)
+        return self.likelihood.scorer.kinds(self.behaviour.pilot, *given)
 
     def at_cells(
         self,
@@ -128,12 +165,12 @@ def _coefficients(population: Population, hyper: Array, deviations: Array) -> Ar
     return jax.vmap(population.coefficients)(hyper, deviations)
 
 
-def _gap(likelihood: Likelihood, standard: Array, exact: Mapping[str, Array]) -> Array:
-    first, second = (
-        likelihood.scorer.log_density(inputs, likelihood.parameters(standard), likelihood.prepared)
-        for inputs in (likelihood.completed(exact), likelihood.inputs(standard))
-    )
-    return jax.numpy.where(likelihood.counted, first - second, 0)
+def _given(likelihood: Likelihood, standard: Array) -> Any:
+    return likelihood.inputs(standard), likelihood.parameters(standard)
+
+
+def _by_subject(likelihood: Likelihood, population: Population, draws: Array) -> Array:
+    return jax.lax.map(lambda coefficients: by_subject(likelihood, population, coefficients), draws)
 
 
 def _at_cells(likelihood: Likelihood, population: Population, cells: Any, drawn: Array, draws: Any) -> Array:

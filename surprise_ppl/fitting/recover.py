@@ -9,11 +9,13 @@ import xarray as xr
 
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.fitting.behaviour import Options, read_data
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
 from surprise_ppl.fitting.environment import Environment
 from surprise_ppl.fitting.fit import fit
 from surprise_ppl.fitting.naming import SAMPLE_DIMS
+from surprise_ppl.fitting.sheet import SUBJECT
 from surprise_ppl.fitting.simulate import TRUE, Truth, simulate, true_values
 from surprise_ppl.fitting.threads import Progress, silent
 from surprise_ppl.responses import Response
@@ -60,6 +62,8 @@ def recover(
             "`recover` takes no `effects`. Simulate them with DataArrays in sp.simulate, and fit that."
         )
     candidates, report = _candidates(model, rule, params, response), progress or silent
+    options = Options(fitting.get("by", SUBJECT), "auto", "flat", seed)
+    candidates = {name: c.for_data(read_data(c, data, options)) for name, c in candidates.items()}
     truths = _truths(truth, candidates)
     shared = {name: value for name, value in fitting.items() if name in _SHARED_WITH_SIMULATE}
     shared |= {"subjects": subjects, "environment": environment}

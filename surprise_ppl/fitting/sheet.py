@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl.data import fold
+from surprise_ppl.data import encode, fold
 from surprise_ppl.data.names import PADDING, TRIAL
 from surprise_ppl.drivers.datasets import as_dataset, from_mapping
 from surprise_ppl.drivers.plan import Request
+from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.responses.base import RESPONSE
+from surprise_ppl.responses.base import RESPONSE, Levels
 
 SUBJECT = "subject"
-_WITHIN_A_SUBJECT = {"run", "session", "block"}
+WITHIN_A_SUBJECT = {"run", "session", "block"}
 
 
 def with_subjects(request: Request, data: Any, by: str | None) -> xr.Dataset:
@@ -39,7 +40,7 @@ def with_subjects(request: Request, data: Any, by: str | None) -> xr.Dataset:
             )
     elif by:
         like = dataset[RESPONSE].dims if RESPONSE in dataset else ()
-        if by != SUBJECT or set(like) - {TRIAL, *_WITHIN_A_SUBJECT}:
+        if by != SUBJECT or set(like) - {TRIAL, *WITHIN_A_SUBJECT}:
             raise InputError(
                 f"The data have no dimension {by!r}. Name the one that tells subjects apart as `by`, or give "
                 f"by=None for one subject. {suggest(by, [dim for dim in dataset.dims if dim != TRIAL])}"
@@ -53,6 +54,32 @@ def with_every_sequence(dataset: xr.Dataset, by: str) -> xr.Dataset:
     dims = dict.fromkeys([by, *(dim for name in names for dim in dataset[name].dims if dim != TRIAL), TRIAL])
     padding = dataset.variables[PADDING] if PADDING in dataset.coords else xr.Variable((), False)
     return dataset.assign_coords({PADDING: padding.set_dims({dim: dataset.sizes[dim] for dim in dims})})
+
+
+def column_named(dataset: xr.Dataset, name: str) -> str | None:
+    """The column or dimension that `name` means. As for an observer, case and spaces don't matter."""
+    names = dict.fromkeys(map(str, (*dataset.variables, *dataset.dims)))
+    found = [name] if name in names else [other for other in names if fold(other) == fold(name)]
+    if len(found) > 1:
+        raise InputError(f"{name!r} could mean any of the columns {listed(found)}.")
+    return found[0] if found else None
+
+
+def levels_of(dataset: xr.Dataset, name: str) -> Levels | None:
+    """The labels of a column, or None if there is no such column or it holds numbers."""
+    if found := column_named(dataset, name):
+        column = dataset[found]
+    elif name == PREVIOUS and (found := column_named(dataset, "x")):
+        column = dataset[found].shift({TRIAL: 1})
+    else:
+        return None
+    codes, labels = encode(column)
+    if labels is None:
+        return None
+    cells = xr.Variable(column.dims, codes)
+    if RESPONSE in dataset and (answered := dataset[RESPONSE].variable.notnull()).any():
+        cells = (cells + 0 * answered).where(answered)
+    return Levels(labels, [label for code, label in enumerate(labels) if (cells == code).any()])
 
 
 @dataclass(frozen=True)
@@ -85,13 +112,13 @@ class Sheet:
         return values.reshape(math.prod(self.sizes.values()), *values.shape[len(self.sizes) :])
 
     def column(self, name: str, purpose: str, others: Collection[str] = ()) -> xr.DataArray:
-        if name not in (*self.dataset.variables, *self.dataset.dims):
+        if (found := column_named(self.dataset, name)) is None:
             known = [*others, *self.dataset.variables]
             kind = "neither an output of the observer nor a" if others else "not a"
             raise InputError(
                 f"{purpose} {name!r}, which is {kind} column of the data. {suggest(name, known)}"
             )
-        return self.dataset[name]
+        return self.dataset[found]
 
     def in_order(self, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sequence and the trial of each flagged cell, subject by subject."""
@@ -102,6 +129,15 @@ class Sheet:
     def by_subject(self, values: np.ndarray) -> np.ndarray:
         """The sum over each subject's cells."""
         return np.bincount(self.subject_of, values.sum(axis=1), len(self.subjects))
+
+    def places(self, flags: np.ndarray) -> str:
+        """Where the first of the flagged cells is, and how many more there are."""
+        position = np.unravel_index(flags.argmax(), tuple(self.frame.values()))
+        steps = [
+            f"{dim} {self.dataset[dim].values[at]}" for dim, at in zip(self.frame, position, strict=True)
+        ]
+        more = f", and on {count:,} more trials" if (count := flags.sum() - 1) else ""
+        return f"at {', '.join(steps)}{more}"
 
     def named(self, flags: np.ndarray) -> str:
         return f"{self.by} {listed(self.subjects[flags].tolist())}"

@@ -15,7 +15,7 @@ from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.arms import choice_arguments
+from surprise_ppl.fitting.arms import PREDICTS
 from surprise_ppl.fitting.behaviour import Behaviour, Options, read_data
 from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.environment import Environment, World
@@ -23,7 +23,7 @@ from surprise_ppl.fitting.fitted import require_fit
 from surprise_ppl.fitting.likelihood import Likelihood
 from surprise_ppl.fitting.sheet import SUBJECT, Sheet
 from surprise_ppl.fitting.threads import jitted
-from surprise_ppl.responses import Choice, Response
+from surprise_ppl.responses import Choice, Custom, Response
 from surprise_ppl.responses.base import RESPONSE
 from surprise_ppl.rules import Rule
 
@@ -61,15 +61,16 @@ def simulate(
             arguments that follow from them, by name.
     """
     candidate = Candidate(model, rule, {} if params is None else params, response)
-    values = true_values(truth)
-    if not isinstance(truth, xr.DataTree):
-        for name in values.keys() - candidate.addresses.keys():
-            raise InputError(
-                f"`truth` has {name!r}, which is not a parameter. {suggest(name, candidate.addresses)}"
-            )
+    values, options = true_values(truth), Options(by, engine, reference, seed)
     with jax.enable_x64(True):
-        candidate, options = candidate.with_values(values), Options(by, engine, reference, seed)
         dataset = read_data(candidate, data, options)
+        candidate = candidate.for_data(dataset)
+        if not isinstance(truth, xr.DataTree):
+            for name in values.keys() - candidate.addresses.keys():
+                raise InputError(
+                    f"`truth` has {name!r}, which is not a parameter. {suggest(name, candidate.addresses)}"
+                )
+        candidate = candidate.with_values(values)
         if subjects is not None:
             candidate, dataset = _in_turn(candidate, dataset, by or SUBJECT, subjects)
         world = None if environment is None else World.of(environment, candidate, dataset)
@@ -107,9 +108,8 @@ def _simulated(
     behaviour: Behaviour, dataset: xr.Dataset, world: World | None, rng: np.random.Generator
 ) -> xr.Dataset:
     sheet, priors, response = behaviour.sheet, behaviour.priors, behaviour.candidate.response
-    chosen = choice_arguments(behaviour.batch.sequences, behaviour.batch.plan)
     if not world and behaviour.needs_environment:
-        through = f", through {listed(chosen)}" if chosen else ""
+        through = f", through {listed(chosen)}" if (chosen := behaviour.observer.chosen) else ""
         raise InputError(
             f"What the observer sees depends on the response{through}, so real outcomes can't be replayed. "
             "Give an `environment` that makes them from each simulated response."
@@ -122,7 +122,7 @@ def _simulated(
     if world:
         given = ~np.isnan(behaviour.responses)
         wanted = given if given.any() else ~sheet.padding
-        made = world.run(behaviour, likelihood, standard, chosen, wanted, key)
+        made = world.run(behaviour, likelihood, standard, wanted, key)
     else:
         made = {RESPONSE: np.asarray(jitted(_responses)(likelihood, standard, key))}
     if (failed := sheet.by_subject(wanted & ~np.isfinite(made[RESPONSE])) > 0).any():
@@ -136,6 +136,8 @@ def _simulated(
         columns[name]: _variable(sheet, name, values, wanted, labels.get(name))
         for name, values in made.items()
     }
+    if isinstance(response, Choice | Custom) and not behaviour.needs_environment:
+        variables[RESPONSE].attrs[PREDICTS] = 1
     true: dict[str, Any] = {
         name: value
         for name, value in behaviour.candidate.values.items()

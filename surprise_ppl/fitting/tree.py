@@ -17,7 +17,7 @@ from surprise_ppl.fitting.behaviour import Behaviour, column_cells
 from surprise_ppl.fitting.naming import SAMPLE_DIMS, labelled
 from surprise_ppl.fitting.posterior import Posterior, Values
 from surprise_ppl.fitting.threads import Progress
-from surprise_ppl.responses.base import RESPONSE
+from surprise_ppl.responses.base import RESPONSE, Score
 
 OBSERVATION = "observation"
 _PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
@@ -29,7 +29,7 @@ def response_groups(
     behaviour, draws = posterior.behaviour, len(values.hyper) // chains
     cells = behaviour.sheet.in_order(behaviour.scored)
     counted = np.asarray(posterior.likelihood.counted)[cells]
-    observed = _observed(behaviour, cells)
+    observed = _observed(behaviour, cells, posterior.kinds())
 
     def group(array: np.ndarray, chains: int, draws: np.ndarray, chosen: np.ndarray = counted) -> xr.Dataset:
         array = array if chosen.all() else array[:, chosen]
@@ -55,7 +55,7 @@ def response_groups(
     return groups
 
 
-def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.Dataset:
+def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray], kinds: np.ndarray) -> xr.Dataset:
     """Observations are numbered among all responses, so fits that score different ones line up."""
     sheet, responses = behaviour.sheet, behaviour.responses
     given = sheet.in_order(~np.isnan(responses))
@@ -66,8 +66,12 @@ def _observed(behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray]) -> xr.
         dim: (OBSERVATION, np.asarray(sheet.dataset[dim].values.tolist())[position])
         for dim, position in zip((*sheet.sizes, TRIAL), positions, strict=True)
     }
-    is_mass = behaviour.scorer.is_mass(behaviour.pilot.responses, behaviour.pilot.previous)[cells]
-    coords |= {"is_mass": (OBSERVATION, is_mass), OBSERVATION: (OBSERVATION, number[cells])}
+    coords |= {
+        "is_mass": (OBSERVATION, kinds[cells] == Score.MASS),
+        OBSERVATION: (OBSERVATION, number[cells]),
+    }
+    if (spikes := kinds[cells] == Score.SPIKE).any():
+        coords["is_spike"] = OBSERVATION, spikes
     labels = {"categories": list(map(str, behaviour.pilot.labels))} if behaviour.pilot.labels else {}
     return xr.Dataset({RESPONSE: (OBSERVATION, responses[cells], labels)}, coords)
 

@@ -1,6 +1,7 @@
 """What all response models share. Arrays have the axes (sequence, trial, …), and parameters (sequence, 1)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -19,6 +20,9 @@ class Observer(NamedTuple):
     """What a response model may know of the observer."""
 
     plan: Plan
+    outputs: Collection[str]  # all that it could compute
+    columns: Collection[str]  # of the data, and the arguments that they feed
+    chosen: tuple[str, ...]  # the arguments that hold the response
     chooses: bool  # the response decides what is observed
     drifts: bool  # the belief changes between trials
     periods: Mapping[str, float]  # a full turn, for each output that is an angle
@@ -26,10 +30,18 @@ class Observer(NamedTuple):
     outcome_labels: list[Any] | None
 
 
+class Levels(NamedTuple):
+    """The labels of a column, in order."""
+
+    declared: list[Any]
+    present: list[Any]  # on the trials that have a response
+
+
 class Pilot(NamedTuple):
     """One run at typical values, from which defaults take their scale."""
 
     inputs: Arrays
+    input_labels: Mapping[str, list[Any]]  # of the inputs whose values 0, 1, … stand for labels
     responses: np.ndarray  # NaN wherever the response or an input is missing
     previous: np.ndarray  # the latest earlier response of the sequence, or NaN
     labels: list[Any] | None  # what the responses 0, 1, … stand for
@@ -62,14 +74,26 @@ def require_range(pilot: Pilot, allowed: np.ndarray, requirement: str) -> None:
         raise RangeError(requirement, outside)
 
 
+class Score(IntEnum):
+    """What a response's likelihood is. Only likelihoods of one kind can be compared."""
+
+    DENSITY = 0
+    MASS = 1
+    SPIKE = 2  # a density that is narrower than the responses are precise, so its height is arbitrary
+
+
 class Scorer(Protocol):
     """A response model's arithmetic. It is hashable, and holds no arrays."""
+
+    @property
+    def discrete(self) -> bool:
+        """Whether responses are whole numbers."""
 
     def prepared(self, responses: np.ndarray, previous: np.ndarray) -> Any:
         """What `log_density` needs of the responses, which hold no NaN."""
 
-    def is_mass(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        """Where `log_density` is a probability, not a density."""
+    def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
+        """The `Score` that `log_density` gives each of the pilot's responses."""
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array: ...
 
@@ -83,6 +107,15 @@ class Response:
     def centres_inputs(self) -> bool:
         """Whether it is given each input less the mean over the subject's responses."""
         return False
+
+    def with_levels(self, levels_of: Callable[[str], Levels | None]) -> Self:
+        """With the parameters that columns of labels call for. `levels_of` gives None for other names."""
+        return self
+
+    @property
+    def indicators(self) -> Mapping[str, tuple[str, Any]]:
+        """The inputs that are 1 where a column has a certain label and 0 elsewhere, with those two."""
+        return {}
 
     def inputs(self, observer: Observer) -> tuple[str, ...]:
         """The observer's outputs and the data's columns that it reads."""

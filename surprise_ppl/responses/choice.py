@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,15 @@ from jax import Array
 from surprise_ppl.drivers.categories import count_classes
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.responses import base
-from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
-from surprise_ppl.responses.readouts import BEFORE, Readout, ReadoutChoice, is_probability, require_readout
+from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response, Score
+from surprise_ppl.responses.readouts import (
+    BEFORE,
+    PREDICTION,
+    Readout,
+    ReadoutChoice,
+    is_probability,
+    require_readout,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +33,10 @@ class Choice(Response):
 
     Args:
         readout: The belief's "mean" or "mode"; any output's name; or a function of one trial, whose
-            arguments are named after outputs and columns. One number is the probability of option 1 of two.
+            arguments are named after outputs and columns. A summary such as `p_mean` is that of the belief
+            before the outcome. One number is the probability of option 1 of two.
         arms: Whether the options are the arms of a bandit, each with its own element of the latent site.
-            By default they are if the response feeds one of the observer's arguments.
+            By default they are if the response feeds, or equals, one of the observer's arguments.
     """
 
     readout: ReadoutChoice = "mean"
@@ -49,7 +57,7 @@ class Choice(Response):
                     "bandit give arms=True, and otherwise a `readout` that returns each option's value."
                 )
             if self.readout == "mean":
-                return Readout(("prediction",))
+                return Readout((PREDICTION,))
         return Readout.of(self.readout, BEFORE, observer)
 
     def inputs(self, observer: Observer) -> tuple[str, ...]:
@@ -64,7 +72,7 @@ class Choice(Response):
 
     def settled(self, observer: Observer, pilot: Pilot) -> Self:
         readout, arms = self._readout(observer), observer.chooses if self.arms is None else self.arms
-        shape = readout.shape(pilot.inputs)
+        shape = readout.checked_shape(pilot)
         if len(shape) > 1 or (arms and not shape and not callable(self.readout)):
             raise InputError(
                 f"A choice needs one value for each option, but {readout.inputs[0]} has shape {shape}. "
@@ -96,12 +104,13 @@ class Choice(Response):
 @dataclass(frozen=True)
 class _Scorer:
     readout: Readout
+    discrete: ClassVar[bool] = True
 
     def prepared(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
         return responses
 
-    def is_mass(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        return np.ones(responses.shape, bool)
+    def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
+        return np.full(pilot.responses.shape, Score.MASS)
 
     def _probabilities(self, inputs: Arrays, parameters: Arrays) -> Array:
         """With the options on the first axis."""

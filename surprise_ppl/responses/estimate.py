@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.responses import base, noise
-from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response
+from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response, Score
 from surprise_ppl.responses.readouts import (
     BEFORE,
     LAST,
@@ -39,7 +39,7 @@ class Estimate(Response):
             gives the belief as the last outcome left it; readout="prediction" also allows for the hazard or
             the forgetting in between.
         readout: The belief's "mean" or "mode"; any output's name; or a function of one trial, whose
-            arguments are named after outputs and columns.
+            arguments are named after outputs and columns. A summary such as `p_mean` follows `timing`.
         noise: The scale of the noise, in the reports' unit.
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
         repeat: By default it is fitted if a tenth of all reports repeat the last one, and is otherwise 0.
@@ -92,7 +92,7 @@ class Estimate(Response):
     def settled(self, observer: Observer, pilot: Pilot) -> Self:
         pilot.require_numbers(self)
         readout = self._readout(observer)
-        if shape := readout.shape(pilot.inputs):
+        if shape := readout.checked_shape(pilot):
             raise InputError(
                 f"An estimate is one number, but its readout has shape {shape}. Pick one with a function, as "
                 f"in readout=lambda {readout.inputs[0]}: {readout.inputs[0]}[0]."
@@ -167,13 +167,15 @@ class _Scorer:
     period: float | None
     bounds: tuple[float, float] | None
     repeats: bool
+    discrete: ClassVar[bool] = False
 
     def prepared(self, responses: np.ndarray, previous: np.ndarray) -> _Reports:
         repeated, ends = _same(responses, previous), _ends(responses, self.bounds)
         return _Reports(responses, np.isnan(previous), repeated, np.nonzero(ends), ends[ends != 0])
 
-    def is_mass(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        return (_same(responses, previous) & self.repeats) | (_ends(responses, self.bounds) != 0)
+    def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
+        repeated = _same(pilot.responses, pilot.previous) & self.repeats
+        return np.where(repeated | (_ends(pilot.responses, self.bounds) != 0), Score.MASS, Score.DENSITY)
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: _Reports) -> Array:
         scale, degrees = parameters["noise"], parameters.get("degrees")

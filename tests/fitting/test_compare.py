@@ -1,4 +1,6 @@
 import arviz
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -7,7 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import surprise_ppl as sp
-from surprise_ppl.responses import Estimate
+from surprise_ppl.fitting.behaviour import Behaviour, Options, read_data
+from surprise_ppl.fitting.candidate import Candidate
+from surprise_ppl.responses import Custom, Estimate
 from tests.fitting.cases import delta_rule, reports, tracker
 
 pytestmark = pytest.mark.filterwarnings("ignore::surprise_ppl.DrawsWarning")
@@ -134,3 +138,90 @@ def test_a_bandit_is_recovered_through_its_environment():
         method="map",
     )
     assert (found["correlation"] > 0.85).all() and (found["coverage"] > 0.75).all()
+
+
+def with_repeats(prediction, previous_response):
+    chance = jnp.where(jnp.isnan(previous_response), 0, 0.3)
+    parts = [dist.Delta(jnp.nan_to_num(previous_response)), dist.Normal(prediction, 3.0)]
+    weights = dist.Categorical(jnp.stack([chance, 1 - chance]))
+    return dist.MixtureGeneral(weights, parts, support=dist.constraints.real)
+
+
+class Sticky(dist.Normal):
+    """The same by hand, with a point mass at 1."""
+
+    def log_prob(self, value):
+        return jnp.where(jnp.isclose(value, 1.0), np.log(0.3), np.log(0.7) + super().log_prob(value))
+
+
+class Slider(dist.Normal):
+    def log_prob(self, value):
+        return jnp.where(value >= 6, jnp.log(1 - self.cdf(6)), super().log_prob(value))
+
+
+def spiked(width):
+    return lambda prediction: dist.MixtureSameFamily(
+        dist.Categorical(jnp.array([0.3, 0.7])),
+        dist.Normal(jnp.stack([1.0, prediction]), jnp.array([width, 3.0])),
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (with_repeats, "DMDDDD"),
+        (lambda prediction: Sticky(prediction, 3.0), "MMDDDD"),
+        (lambda prediction: Slider(prediction, 3.0), "DDDDDM"),
+        (lambda response: dist.RightCensoredDistribution(dist.Normal(0.0, 3.0), response >= 6), "DDDDDM"),
+        (spiked(1e-4), "SSDDDD"),
+        (spiked(1e-15), "SSDDDD"),
+        (lambda x: dist.Normal(0.0, 3.0).mask(x > 0), "DSDDDD"),
+        (lambda: dist.Laplace(1.0, 0.5), "DDDDDD"),
+        (lambda: dist.Normal(1.0, 500.0), "DDDDDD"),
+        (lambda: dist.Uniform(1e-6, 6.0), "DDDDDD"),
+        (lambda: dist.Gamma(0.5, 1.0), "DDDDDD"),
+    ],
+)
+def test_each_response_of_a_custom_model_is_a_density_a_mass_or_a_spike(function, expected):
+    data = {"x": [4.0, -2, 9, 3, 7, 1], "response": [1.0, 1, 1e-6, 2, 4, 6]}
+    with jax.enable_x64(True):
+        candidate = Candidate(tracker, sp.rules.Delta(0.5), {}, Custom(function))
+        options = Options(None, "auto", "flat", 0)
+        found = Behaviour.of(candidate, read_data(candidate, data, options), options)
+        kinds = found.scorer.kinds(found.pilot, found.pilot.inputs, found.fixed)
+    assert "".join("DMS"[kind] for kind in kinds[0]) == expected
+
+
+@pytest.mark.slow
+def test_a_custom_point_mass_is_compared_only_with_the_same_point_mass(settings):
+    data = reports([[0.3], [0.5]], trials=60)
+    data["response"][..., 1::3] = data["response"][..., ::3].values
+
+    def fitted(response):
+        return sp.fit(tracker, data, rule=settings["rule"], response=response, method="map", draws=200)
+
+    fits = {"custom": fitted(Custom(with_repeats))}
+    for repeat in (0, 0.3):
+        fits["built-in"] = fitted(Estimate(noise=3.0, degrees=np.inf, repeat=repeat))
+        if not repeat:
+            with pytest.raises(sp.InputError, match="gives 40 responses a probability where"):
+                sp.compare(fits)
+    assert_allclose(sp.compare(fits)["difference"], 0, atol=1e-4)
+    data["response"][..., :6] = 1.0
+    with pytest.raises(sp.InputError, match="far narrower than they are precise"):
+        sp.compare({"spiked": fitted(Custom(spiked(1e-6))), "plain": fitted(settings["response"])})
+
+
+@pytest.mark.parametrize("leave_out", ["trial", "run"])
+@pytest.mark.parametrize(("value", "draws"), [(-np.inf, 1), (-np.inf, None), (np.nan, 50), (-1e200, 3)])
+def test_a_fit_that_rules_a_response_out_is_ranked_last(sampled, noisier, leave_out, value, draws):
+    broken = sampled.copy(deep=True)
+    broken["log_likelihood"]["response"][:, :draws, 70] = value
+    comparison = sp.compare({"broken": broken, "noisier": noisier}, leave_out=leave_out)
+    assert comparison["model"].values.tolist() == ["noisier", "broken"]
+    assert comparison["difference"][1] < -1e100 and comparison["unreliable"][1] >= 1
+    assert comparison["winner"].values.tolist()[:3] == ["broken", "noisier", "broken"]
+    if not np.isfinite(value):
+        assert "'broken' is -inf" in comparison.attrs["warnings"] and "'s1'" in comparison.attrs["warnings"]
+        with pytest.raises(sp.InputError, match="none has a finite elpd"):
+            sp.compare({"a": broken, "b": broken}, leave_out=leave_out)

@@ -56,7 +56,7 @@ def listed_candidates(study: Study, models: Any, priors: Any, response: Any) -> 
         shared = {} if changes.get("kind", response.get("kind")) != response.get("kind") else response
         candidates[name] = Candidate(
             study.request.model, rule, _params(study) | observer, _response(shared | changes)
-        )
+        ).for_data(study.data)
     return candidates
 
 
@@ -81,7 +81,8 @@ def _response(settings: Any) -> responses.Response:
         raise InputError(
             f"job.response.kind can't be {kind!r}. {suggest(kind, [*_RESPONSES, 'FILE.py:NAME'])}"
         )
-    for key in options.keys() - (known := inspect.signature(_RESPONSES[kind]).parameters).keys():
+    known = [name for name in inspect.signature(_RESPONSES[kind]).parameters if not name.startswith("_")]
+    for key in options.keys() - set(known):
         raise InputError(f"job.response.{key} is not a setting of kind={kind}. {suggest(key, known)}")
     if ":" in str(options.get("readout")):
         options["readout"] = load_model(options["readout"], "job.response.readout")[0]

@@ -1,5 +1,6 @@
 """Several models fitted to the same responses, and ranked by cross-validation."""
 
+import math
 import warnings
 from typing import Any
 
@@ -61,7 +62,8 @@ def run(
     dim = comparison.attrs["by"]
     summary = comparison.drop_dims(dim).to_dataframe().join(pd.DataFrame.from_dict(mixing, orient="index"))
     subjects = comparison["subject_elpd"].to_pandas().T.assign(winner=comparison["winner"].values)
-    shown = summary[[name for name in _PRINTED if name in summary]].round({"elpd": 0}).astype({"elpd": int})
+    shown = summary[[name for name in _PRINTED if name in summary]]
+    shown["elpd"] = [round(elpd) if math.isfinite(elpd) else elpd for elpd in shown["elpd"]]
     figures, tables = simulations.files()
     tables["subjects.tsv"] = subjects.reset_index()
     for file, parts in (("estimates.tsv", estimates), ("parameters.tsv", parameters)):
