@@ -13,7 +13,7 @@ from surprise_ppl.data import read_netcdf
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.batching.batch import Batch, Progress
 from surprise_ppl.drivers.batching.devices import Device
-from surprise_ppl.drivers.batching.sinks import Arrays
+from surprise_ppl.drivers.batching.sinks import Arrays, any_defined
 from surprise_ppl.drivers.batching.store import Store
 from surprise_ppl.drivers.labelling import labelled
 from surprise_ppl.drivers.plan import Request, Units
@@ -76,7 +76,7 @@ def observe(
     result = _labelled(
         batch, {name: values.reshape(batch.shape + values.shape[2:]) for name, values in flat.items()}
     )
-    undefined = request.left_out(lambda name: name in flat and not np.isnan(flat[name]).all())
+    undefined = request.left_out(lambda name: name in flat and any_defined(flat[name]))
     return result.drop_vars(undefined & flat.keys())
 
 
@@ -85,12 +85,13 @@ def _labelled(batch: Batch, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
 
 
 def _stored(batch: Batch, path: Path) -> xr.Dataset:
-    if path.exists():
+    if path.exists(follow_symlinks=False):
         raise InputError(f"{path} exists already, and is left as it is. Give `store` a new name.")
 
     def attempt() -> None:
         with Store(path, batch.shape, lambda arrays: _labelled(batch, arrays)) as sink:
             batch.run_into(sink)
+            sink.leave_out(batch.request.left_out(sink.has_values))
 
     batch.with_enough_resources(attempt)
     return read_netcdf(path, lazy=True)

@@ -39,14 +39,14 @@ def write_stream(path: str | PathLike[str], saved: Saved) -> None:
         },
     }
     text = json.dumps(content, default=_encode)
-    with replacing(Path(path)) as temporary:
+    with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def read_stream(path: str | PathLike[str]) -> Saved:
     rules = rules_by_name()
     try:
-        content = json.loads(Path(path).read_text(encoding="utf-8"), object_hook=_decode)
+        content = json.loads(Path(path).expanduser().read_text(encoding="utf-8"), object_hook=_decode)
         if (version := content.pop("format_version")) <= _FORMAT_VERSION:
             rule = rules[content["rule"]["name"]](**content["rule"]["parameters"])
             return Saved(**{**content, "rule": rule})

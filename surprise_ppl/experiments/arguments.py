@@ -21,6 +21,7 @@ _FLAGS_WITH_A_VALUE = ("--package -p", "--config-path -cp", "--config-name -cn",
 _DEMONSTRATION = "experiment=smile_vs_delta"
 _VARIES_DEMONSTRATION = re.compile(r"\+*(hydra[./]|dataset\.|job\.|save\.|seed=|units=|device=)")
 _SAYS_WHERE_TO_RUN = re.compile(r"\+*(hydra[./](?!sweeper\.params)|device=)")
+_BETWEEN_CHOICES = re.compile(r",(?![^()]*\))")  # A comma within Beta(2,2) separates nothing.
 _SPACED = re.compile(r"(lin|geom)space\((.*)\)")
 _SPACED_DIGITS = 6  # few enough to retype in `.sel`
 
@@ -92,7 +93,8 @@ def as_override(word: str, in_sweep: bool) -> str:
         value = str(Path(value).expanduser())
     if spaced := _SPACED.fullmatch(value):
         return f"{key}=[{','.join(_spaced(word, *spaced.groups()))}]"
-    texts = value.split(",") if in_sweep and all(value.split(",")) else [value]
+    texts = _BETWEEN_CHOICES.split(value)
+    texts = texts if in_sweep and all(texts) else [value]
     for spelling in (value, ",".join(QuotedString(text, Quote.single).with_quotes() for text in texts)):
         try:
             OverridesParser.create().parse_override(f"{key}={spelling}")

@@ -68,6 +68,10 @@ def escape_unprintable() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def is_out_of_room(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
 def first_line(error: Exception) -> str:
     """Of an error that is not the user's."""
     return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"

@@ -5,17 +5,21 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import pandas as pd
 import xarray as xr
 from hydra.core.hydra_config import HydraConfig
 
 from surprise_ppl.data import write_netcdf, write_table
+from surprise_ppl.data.atomic import replacing
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.data.netcdf import write_tree
 from surprise_ppl.data.writing import guard_formulas
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.errors import InputError
@@ -23,8 +27,15 @@ from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.groups import call_target
 from surprise_ppl.experiments.jobs import STANDALONE, Outcome, Workplace
 from surprise_ppl.experiments.records import config_text, versions_text
-from surprise_ppl.experiments.results.files import write_tree
-from surprise_ppl.experiments.saving import CONFIG, RESULTS, SUMMARY, Writer, require_free, write_run
+from surprise_ppl.experiments.saving import (
+    CONFIG,
+    RESULTS,
+    SUMMARY,
+    Writer,
+    finished_results,
+    require_free,
+    taken_names,
+)
 from surprise_ppl.experiments.study.preparing import prepare
 from surprise_ppl.experiments.study.study import Study
 
@@ -42,8 +53,13 @@ def run_single(settings: Any, folder: Path, command: str) -> None:
         terminal.show_study(study)
     try:
         outcome, names = perform(study, folder, command)
+    except BaseException:
+        if kept := (folder / RESULTS if (folder / RESULTS).exists() else finished_results(study.scratch)):
+            terminal.say(f"The finished results are kept in {kept}")
+        raise
     finally:
-        shutil.rmtree(study.scratch, ignore_errors=True)
+        if not finished_results(study.scratch) or (folder / RESULTS).exists():
+            shutil.rmtree(study.scratch, ignore_errors=True)
     terminal.show_outcome(outcome)
     terminal.show_files(folder, names)
     if outcome.failure:
@@ -57,10 +73,40 @@ def perform(study: Study | Workplace, folder: Path, command: str) -> tuple[Outco
         _refuse_unread(HydraConfig.get().overrides.task)
     own = {key: value for key, value in settings["job"].items() if key != STANDALONE}
     outcome: Outcome = call_target("job", own, study)
-    files = _files(outcome, settings["save"], versions_text(command, settings["seed"], settings["device"]))
+    files = _other_files(outcome, settings, command)
+    names = [RESULTS, *files, CONFIG]
     with terminal.working("Writing"):
-        write_run(folder, config_text(settings), files)
-    return outcome, [*files, CONFIG]
+        if taken := taken_names(folder, names):
+            _save(outcome, elsewhere := folder / f"run-{uuid4().hex[:8]}", config_text(settings), files)
+            raise InputError(
+                f"{folder} already holds {taken[0]}, and a run overwrites nothing. "
+                f"This one is saved in {elsewhere} instead."
+            )
+        _save(outcome, folder, config_text(settings), files)
+    return outcome, names
+
+
+def _save(outcome: Outcome, folder: Path, config: str, files: Mapping[str, Writer]) -> None:
+    """Saves the results in the folder, whichever of the other files fails."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG).touch(exist_ok=False)  # Of two runs that get this far at once, only one can.
+    try:
+        with ExitStack() as at_the_end:
+            if outcome.stored:
+                # The other files are made from this one, and Windows moves no file that is open.
+                at_the_end.callback(outcome.stored.rename, folder / RESULTS)
+                at_the_end.callback(outcome.result.close)
+            elif isinstance(outcome.result, xr.Dataset):
+                write_netcdf(outcome.result, folder / RESULTS)
+            else:
+                write_tree(outcome.result, folder / RESULTS)
+            (folder / CONFIG).write_text(config, encoding="utf-8")
+            for name, write in files.items():
+                write(folder / name)
+    finally:
+        if not (folder / RESULTS).exists():  # The same command can then use the folder again.
+            for name in (*files, CONFIG):
+                (folder / name).unlink(missing_ok=True)
 
 
 def _refuse_unread(overrides: Iterable[str]) -> None:
@@ -71,30 +117,23 @@ def _refuse_unread(overrides: Iterable[str]) -> None:
             )
 
 
-def _files(outcome: Outcome, save: Mapping[str, Any], versions: str) -> dict[str, Writer]:
-    """The results come first, so that nothing which fails later can lose them."""
+def _other_files(outcome: Outcome, settings: Mapping[str, Any], command: str) -> dict[str, Writer]:
+    def write_versions(path: Path) -> None:
+        path.write_text(versions_text(command, settings["seed"], settings["device"]), encoding="utf-8")
+
     tables = {SUMMARY: outcome.summary, **outcome.tables}
-    figures = outcome.figures if save["figures"] else {}
-    files: dict[str, Writer] = {
-        "versions.yaml": lambda path: path.write_text(versions, encoding="utf-8"),
-        **{
-            name: partial(guard_formulas(table).to_csv, sep="\t", index=False, na_rep="n/a")
-            for name, table in tables.items()
-            if not table.empty
-        },
-        **_trials_table(outcome.result, save["trials"]),
+    figures = outcome.figures if settings["save"]["figures"] else {}
+    return {
+        "versions.yaml": write_versions,
+        **{name: partial(_write_frame, table) for name, table in tables.items() if not table.empty},
+        **_trials_table(outcome.result, settings["save"]["trials"]),
         **{name: partial(_draw, figure) for name, figure in figures.items()},
     }
-    if outcome.stored:  # except a file that the others read from, which is moved last
-        return {**files, RESULTS: outcome.stored.rename}
-    return {RESULTS: partial(_write_result, outcome.result), **files}
 
 
-def _write_result(result: xr.Dataset | xr.DataTree, path: Path) -> None:
-    if isinstance(result, xr.Dataset):
-        write_netcdf(result, path)
-    else:
-        write_tree(result, path)
+def _write_frame(table: pd.DataFrame, path: Path) -> None:
+    with replacing(path) as temporary:
+        guard_formulas(table).to_csv(temporary, sep="\t", index=False, na_rep="n/a", encoding="utf-8")
 
 
 def _trials_table(result: xr.Dataset | xr.DataTree, wanted: bool | None) -> dict[str, Writer]:

@@ -1,5 +1,7 @@
 """The shapes, labels and conventions of `observe`."""
 
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,7 +63,13 @@ def test_default_outputs_attributes_and_precision():
     assert "gamma" not in sp.observe(gaussian, X, params=PARAMS)
 
 
-@pytest.mark.parametrize("driver", [sp.observe, sp.summarise])
+def stored(*arguments, **options):
+    with tempfile.TemporaryDirectory() as folder, sp.observe(*arguments, **options, store=f"{folder}/r") as r:
+        xr.testing.assert_identical(r.load(), sp.observe(*arguments, **options))
+    return r
+
+
+@pytest.mark.parametrize("driver", [sp.observe, sp.summarise, stored])
 def test_only_observed_trials_can_show_that_a_default_is_undefined(driver):
     params = {"shape": 2, "rate": 1}
     assert "confidence_corrected" not in driver(poisson, {"x": [0, 0], "exposure": [0.0, 0.0]}, params=params)

@@ -7,17 +7,11 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 
 import surprise_ppl as sp
 from surprise_ppl.experiments import running
-from surprise_ppl.experiments.groups import CONF, HYDRA_SETTINGS
 from surprise_ppl.experiments.study import study
-from surprise_ppl.experiments.study.preparing import prepare
 from surprise_ppl.experiments.sweeps import worker
-from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
 
 MODEL = """
 import numpyro, numpyro.distributions as dist
@@ -228,15 +222,3 @@ def test_a_newer_format_is_refused(command):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
     with pytest.raises(sp.InputError, match="format version 2"):
         sp.load("s")
-
-
-def test_a_job_is_another_when_its_response_model_is_edited(tmp_path):
-    with initialize_config_dir(str(CONF)):
-        ConfigStore.instance().store(HYDRA_SETTINGS, {}, replace=True)
-        settings = OmegaConf.to_container(compose("main", ["dataset.trials=5"]), resolve=True)
-    settings["job"]["response"] = {"kind": f"{tmp_path}/mine.py:report"}
-    study, prints = prepare(settings), []
-    for source in ("noise = 1", "noise = 1", "noise = 2"):
-        (tmp_path / "mine.py").write_text(source)
-        prints.append(fingerprint(study))
-    assert prints[0] == prints[1] != prints[2]

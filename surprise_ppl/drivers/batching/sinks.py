@@ -23,6 +23,10 @@ class Sink(Protocol):
         """Called from several threads, each with lanes of its own and its trials in order."""
 
 
+def any_defined(values: np.ndarray) -> bool:
+    return not np.isnan(values).all()
+
+
 def total_bytes(outputs: Outputs, lanes: int, trials: int) -> int:
     return 8 * lanes * trials * sum(math.prod(values.shape[2:]) for values in outputs.values())
 

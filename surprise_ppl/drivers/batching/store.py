@@ -4,7 +4,7 @@ import itertools
 import math
 import shutil
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from surprise_ppl.data.netcdf import filling_netcdf
-from surprise_ppl.drivers.batching.sinks import Outputs, gigabytes, total_bytes
+from surprise_ppl.drivers.batching.sinks import Outputs, any_defined, gigabytes, total_bytes
 from surprise_ppl.errors import InputError
 
 _BUFFER_BYTES = 2**25  # for each thread; writing single tiles would scatter small pieces over the file
@@ -27,8 +27,16 @@ class Store(ExitStack):
     ) -> None:
         super().__init__()
         self._path, self._shape, self._label, self._lock = path, shape, label, threading.Lock()
-        self._variables: Mapping[str, Any] = {}
+        self._variables: dict[str, Any] = {}
         self._waiting: dict[int, list[Outputs]] = {}
+        self._defined: set[str] = set()
+
+    def has_values(self, name: str) -> bool:
+        return name in self._defined
+
+    def leave_out(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._variables.pop(name, None)
 
     def take(self, lanes: slice, trials: slice, outputs: Outputs) -> None:
         waiting = self._waiting.setdefault(lanes.start, [])
@@ -39,11 +47,12 @@ class Store(ExitStack):
             if full or trials.stop == self._shape[-1]:
                 del self._waiting[lanes.start]
                 for name, variable in self._variables.items():
-                    self._write(
-                        variable, lanes, trials.stop, np.concatenate([t[name] for t in waiting], axis=1)
-                    )
+                    values = np.concatenate([tile[name] for tile in waiting], axis=1)
+                    self._write(variable, lanes, trials.stop, values)
+                    if name not in self._defined and any_defined(values):
+                        self._defined.add(name)
 
-    def _open(self, outputs: Outputs) -> Mapping[str, Any]:
+    def _open(self, outputs: Outputs) -> dict[str, Any]:
         size = total_bytes(outputs, math.prod(self._shape[:-1]), self._shape[-1])
         if self._path.parent.is_dir() and size > (free := shutil.disk_usage(self._path.parent).free):
             raise InputError(

@@ -31,5 +31,5 @@ class Outcome:
     figures: Mapping[str, Writer] = field(default_factory=dict)  # by file name
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     scores: xr.Dataset | None = None  # for a sweep's report
-    stored: Path | None = None  # the file that already holds the result
+    stored: Path | None = None  # the file that already holds the result, and that `result.close()` closes
     failure: str = ""  # a finding that fails the command, once all is saved

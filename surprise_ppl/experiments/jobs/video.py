@@ -64,7 +64,9 @@ def run(
         figures["overlay.mp4"] = partial(write_overlay, video, maps)
     summary = _summary(maps, frames)
     notes = [_DEMONSTRATION] if path is None else []
-    return Outcome(maps.to_dataset(), summary, summary, notes, figures, tables, stored=stored)
+    result = maps.to_dataset()
+    result.set_close(maps.close)
+    return Outcome(result, summary, summary, notes, figures, tables, stored=stored)
 
 
 def _model(name: Any, options: Any) -> MapModel:

@@ -60,7 +60,8 @@ def _summary(scored: list[Scored]) -> str:
     """A row for each job and swept setting: first what was swept, and then the scores."""
     tables = [pooled(job.scores, job.swept) for job in scored]
     settings = [
-        table[job.swept].assign(job=job.name, **job.labels) for job, table in zip(scored, tables, strict=True)
+        table[job.swept].assign(**{**job.labels, "job": job.name})
+        for job, table in zip(scored, tables, strict=True)
     ]
     if not scored:
         return "job\n"

@@ -56,7 +56,7 @@ def _study(settings: Mapping[str, Any], read: Reader) -> Study:
     filled |= {f"observer.{name}": scale for name, scale in scales.items()}
     with jax.enable_x64(True):
         request = Request.of(model, rule, params | values, *options)
-        sample, plan, _ = read_sequences(request, data)
+        sample, plan, constants = read_sequences(request, data)
     if plan.engine.islands and isinstance(settings[SEED], list) and SEED not in data.variables:
         seeds = settings[SEED]
 
@@ -64,7 +64,7 @@ def _study(settings: Mapping[str, Any], read: Reader) -> Study:
         dataset["path"] = _absolute(dataset["path"])
     observer = {**settings["observer"], **values, "model": address}
     resolved = {**settings, "observer": observer, "dataset": dataset, "reference": reference}
-    return Study(request, params | values, sample, plan, seeds, filled, resolved)
+    return Study(request, params | values, sample, plan, constants, seeds, filled, resolved)
 
 
 def _require_complete(settings: Mapping[str, Any]) -> None:

@@ -31,6 +31,7 @@ class Study:
     params: Mapping[str, Any]
     sample: Sequences  # all the data, or with `seeds` those of one seed
     plan: Plan
+    constants: list[Any]  # the numbers that the traced observer closes over
     seeds: list[int]  # along the result's `seed` dimension, if it has one
     filled: Mapping[str, Filled]  # by the key that would have set each
     settings: Mapping[str, Any]  # which give the same study again, with nothing to fill

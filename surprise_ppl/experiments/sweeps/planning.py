@@ -33,27 +33,31 @@ def plan_jobs(variants: list[Variant], numbers: Mapping[str, list[Number]]) -> l
     read, jobs = _remembering_reader(), dict[str, Job]()
 
     def attempt(settings: Mapping[str, Any]) -> Study | Workplace | str:
-        """The study, or why there is none. The job itself gives the warnings."""
-        try:
-            with reporting_mistakes(), warnings.catch_warnings(action="ignore"):
-                return prepare(settings, read)
-        except Mistake as mistake:
-            return str(mistake)
-        except Exception as error:  # even a bug must leave the other jobs
-            return first_line(error)
+        return _or_why_not(lambda: prepare(settings, read))
+
+    def job_of(name: str, labels: dict[str, Any], settings: dict[str, Any], overrides: list[str]) -> Job:
+        job = _or_why_not(lambda: Job(name, labels, _folder(prepare(settings, read)), settings, overrides))
+        return Job(name, labels, error=job) if isinstance(job, str) else job
 
     for variant in variants:
         for labels, settings in _fused(variant, numbers, attempt):
             name = _name(labels)
             if name in jobs and jobs[name].labels != labels:  # they differ only in what a name can't hold
                 name += f",{digest(labels)}"
-            if name in jobs:
-                continue
-            if isinstance(study := attempt(settings), str):
-                jobs[name] = Job(name, labels, error=study)
-            else:
-                jobs[name] = Job(name, labels, _folder(study), settings, variant.overrides)
+            if name not in jobs:
+                jobs[name] = job_of(name, labels, settings, variant.overrides)
     return list(jobs.values())
+
+
+def _or_why_not[Result](work: Callable[[], Result]) -> Result | str:
+    """The result, or why there is none. The job itself gives the warnings."""
+    try:
+        with reporting_mistakes(), warnings.catch_warnings(action="ignore"):
+            return work()
+    except Mistake as mistake:
+        return str(mistake)
+    except Exception as error:  # Even a bug must leave the other jobs.
+        return first_line(error)
 
 
 def _remembering_reader() -> Reader:

@@ -17,6 +17,7 @@ from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.arguments import as_override, typed_command
 from surprise_ppl.experiments.mistakes import first_line, reporting_mistakes
 from surprise_ppl.experiments.report.writing import write_report
+from surprise_ppl.experiments.study.models import forget_local_modules
 from surprise_ppl.experiments.sweeps.axes import read_axes
 from surprise_ppl.experiments.sweeps.folder import UNFINISHED, SweepFolder
 from surprise_ppl.experiments.sweeps.job import Failure, Job
@@ -30,6 +31,7 @@ def run_sweep(context: HydraContext, config: DictConfig, params: Mapping[str, An
     """`params` are the axes in the config, and `words` the overrides on the command line."""
     sweep, loader = SweepFolder(Path(config.hydra.sweep.dir)), context.config_loader
     sweep.require_own()
+    forget_local_modules()
     axes = read_axes(
         [*(as_override(f"{key}={value}", in_sweep=True) for key, value in params.items()), *words], loader
     )

@@ -20,12 +20,13 @@ from surprise_ppl.experiments.mistakes import (
     Mistake,
     escape_unprintable,
     first_line,
+    is_out_of_room,
     reporting_mistakes,
     warnings_at_the_end,
 )
 from surprise_ppl.experiments.report.scores import described
 from surprise_ppl.experiments.running import perform
-from surprise_ppl.experiments.saving import SCORES
+from surprise_ppl.experiments.saving import SCORES, finished_results
 from surprise_ppl.experiments.study.preparing import prepare
 from surprise_ppl.experiments.study.study import Study
 from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
@@ -55,13 +56,17 @@ class Worker:
                     self._run(job, written)
         except Mistake as mistake:
             failure = Failure(str(mistake))
+            if is_out_of_room(mistake.__cause__):  # The other jobs need the room.
+                shutil.rmtree(written, ignore_errors=True)
         except Exception as error:
             failure = Failure(first_line(error), traceback.format_exc())
-        finally:
-            shutil.rmtree(written, ignore_errors=True)
         if self.sweep.has(job):  # perhaps by another command, which then cleared this one's scratch
             self.sweep.clear_scratch(job)
             failure = None
+        elif kept := finished_results(written) or finished_results(written.parent):
+            terminal.say(f"The finished results of {job.name} are kept in {kept}")
+        else:
+            shutil.rmtree(written, ignore_errors=True)
         terminal.say(
             f"{'failed' if failure else 'done':8}  {job.name}  ({time.perf_counter() - start:.1f} s)"
         )
@@ -71,7 +76,8 @@ class Worker:
         study = replace(prepare(job.settings), scratch=self.sweep.scratch_of(job))
         if not job.folder.endswith(fingerprint(study)):
             raise InputError(
-                "The data, the observer or the package changed after the sweep began. Run it again."
+                "The data, the observer or the package changed after the sweep began. Run it again. "
+                "If the observer draws random constants, give them a seed."
             )
         outcome, _ = perform(study, written, self.command)
         if isinstance(study, Study) and outcome.scores is not None and COUNTED in outcome.scores:
