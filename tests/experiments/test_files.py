@@ -125,7 +125,7 @@ def test_finished_results_outlast_a_later_failure(command, windows, monkeypatch,
     monkeypatch.setattr(owner, step, refuse)
     finished = command(f"{TASK} {line}", succeeds=False)
     assert "Access is denied" in finished.err and not windows
-    assert_is_whole(sp.load(re.search(r"kept in (.*)", finished.out)[1]))
+    assert_is_whole(sp.load(re.search(r"kept (?:in|as) (.*\w)", finished.out + finished.err)[1]))
 
 
 def test_a_run_whose_folder_holds_one_of_its_names_is_saved_elsewhere(command):

@@ -1,10 +1,14 @@
 """Files of every released format version must keep opening, whole. Never regenerate them."""
 
+import shutil
 from pathlib import Path
 
+import numpy as np
+import xarray as xr
 from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
+from surprise_ppl.experiments.cli import main
 
 HERE = Path(__file__).parent
 
@@ -27,3 +31,35 @@ def test_a_stream_of_version_1():
     stream = sp.Stream.load(HERE / "stream_1.json", sp.observers.transitions)
     assert stream.trials == 3
     assert_allclose(stream.update("b")["p_mean"], [[1 / 4, 3 / 4], [2 / 3, 1 / 3]])
+
+
+def assert_is_the_sweep_of_tones(sweep):
+    """Subject a hears 1, 0, 1 and subject b hears 0, 0, under Bayes and Leaky with retentions 0 and 1."""
+    assert set(sweep.children) == {"rule=bayes", "rule=leaky"} and sweep.attrs["missing"] == []
+    remembering = [[1 / 2, 1 / 3, 1 / 2], [1 / 2, 2 / 3, np.nan]]
+    assert_allclose(np.exp(-sweep["rule=bayes"]["shannon"]), remembering)
+    assert_allclose(np.exp(-sweep["rule=leaky"]["shannon"].sel(retention=1)), remembering)
+    assert sweep["rule=leaky"]["rt|ms"].sel(subject="a").values.tolist() == [510, 480, 495]
+    assert sweep["rule=leaky"].attrs["job"] == {"rule": "leaky"}
+
+
+def test_a_sweep_of_version_1():
+    sweep = sp.load(HERE / "sweep_1")
+    assert_is_the_sweep_of_tones(sweep)
+    for node in sweep.children.values():
+        stored = xr.load_dataset(Path(node.attrs["folder"], "results.nc"))
+        assert len(node.variables) == len(stored.variables)
+
+
+def test_a_sweep_of_version_1_runs_again_beside_its_old_jobs(tmp_path, monkeypatch, capsys):
+    """Another version may give other numbers, so none of its jobs is reused, and none is lost."""
+    monkeypatch.chdir(shutil.copytree(HERE, tmp_path / "copy"))
+    (old,) = Path("sweep_1/history").iterdir()
+    before = {file: file.read_bytes() for file in Path("sweep_1").glob("*/*/*")}
+    words = sp.load("sweep_1").attrs["command"].replace("'", "").split()[1:]
+    assert main(words) == 0 and "finished before" not in capsys.readouterr().out
+    assert main(words) == 0 and "2 finished before" in capsys.readouterr().out
+    assert len(list(Path("sweep_1/jobs").iterdir())) == 4
+    assert all(file.read_bytes() == content for file, content in before.items())
+    for folder in ("sweep_1", old):
+        assert_is_the_sweep_of_tones(sp.load(folder))
