@@ -62,7 +62,7 @@ def test_a_sweep_may_be_saved_beside_its_clips(films):
 def test_a_sweep_notices_changed_maps(tmp_path, monkeypatch, setting):
     monkeypatch.setenv("HOME", str(tmp_path))
     (file := tmp_path / "maps/model/a.nc").parent.mkdir(parents=True)
-    workplace = Workplace({"job": {"clips": setting}})
+    workplace = Workplace({"job": {"_target_": "surprise_ppl.experiments.jobs.gaze.run", "clips": setting}})
     file.write_bytes(b"first")
     before = fingerprint(workplace)
     file.write_bytes(b"the second")
