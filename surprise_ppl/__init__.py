@@ -18,10 +18,8 @@ if TYPE_CHECKING:
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.runs import load
     from surprise_ppl.fitting.compare import compare
-    from surprise_ppl.fitting.fit import fit
-    from surprise_ppl.fitting.fitted import fitted
-    from surprise_ppl.fitting.learning_rates import learning_rates
-    from surprise_ppl.fitting.recover import recover
+    from surprise_ppl.fitting.fit import fit, fitted
+    from surprise_ppl.fitting.model_checks import learning_rates, recover
     from surprise_ppl.fitting.simulate import simulate
     from surprise_ppl.sampling.batch.surprise import surprise
     from surprise_ppl.sampling.beliefs.check import check_engine
@@ -39,13 +37,13 @@ _HOMES = {
     "check_engine": "sampling.beliefs.check",
     "compare": "fitting.compare",
     "fit": "fitting.fit",
-    "fitted": "fitting.fitted",
+    "fitted": "fitting.fit",
     "fixed": "drivers.parameters",
-    "learning_rates": "fitting.learning_rates",
+    "learning_rates": "fitting.model_checks",
     "load": "experiments.runs",
     "observe": "drivers.observe",
     "read_trials": "data",
-    "recover": "fitting.recover",
+    "recover": "fitting.model_checks",
     "simulate": "fitting.simulate",
     "summarise": "drivers.summarise",
     "surprise": "sampling.batch.surprise",

@@ -1,1 +1,1 @@
-"""Parameters from behaviour: fitting, comparing, simulating and recovering."""
+"""Fitting observers to behaviour, and comparing, simulating and checking the fitted models."""

@@ -13,9 +13,8 @@ from numpyro.infer.util import ParamInfo
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.laplace import Laplace, by_subject
-from surprise_ppl.fitting.likelihood import Likelihood
-from surprise_ppl.fitting.population import Population
+from surprise_ppl.fitting.likelihood import Likelihood, by_subject
+from surprise_ppl.fitting.population import Laplace, Population
 from surprise_ppl.fitting.threads import Progress, compiled, counter, in_threads, jitted
 from surprise_ppl.sampling.montecarlo.nuts import FEWEST_DRAWS, Draws, Effort, statistics
 
@@ -29,7 +28,7 @@ class Target(NamedTuple):
     laplace: Laplace
 
     def potential(self, standard: Array) -> Array:
-        _, coefficients, log_prior = self.laplace.placed(self.population, standard)
+        _, coefficients, log_prior = self.laplace.transform(self.population, standard)
         return -log_prior - by_subject(self.likelihood, self.population, coefficients).sum()
 
 

@@ -1,4 +1,4 @@
-"""`compare`: which of several fits predicts people's responses best."""
+"""`compare` ranks fits by how well they predict people's responses, in leave-one-out cross-validation."""
 
 from collections.abc import Mapping
 
@@ -9,15 +9,14 @@ from scipy.special import logsumexp
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.fitting.fitted import require_fit
-from surprise_ppl.fitting.tree import OBSERVATION
+from surprise_ppl.fitting.fit import OBSERVATION, require_fit
 from surprise_ppl.responses.base import RESPONSE
 from surprise_ppl.sampling.montecarlo.doubts import voiced
 
 MODEL = "model"
 _GREATEST_PARETO_K = 0.7
-_LEVEL = 1e-4  # nats
-_AT_ONCE = 2000  # responses
+_FLAT_TAIL = 1e-4  # Log weights that vary by fewer nats than this have no tail to smooth.
+_CHUNK = 2000
 _FORMULAS = {
     "elpd": "expected log predictive density of what is left out, by Pareto-smoothed importance sampling",
     "se": "standard error of elpd, over what is left out",
@@ -58,7 +57,7 @@ def compare(fits: Mapping[str, xr.DataTree], *, leave_out: str = "trial") -> xr.
 
 
 def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
-    """The little of a fit that ranking needs."""
+    """Reduce a fit to its leave-one-out scores, which are all that ranking needs and take little memory."""
     pointwise, by = _pointwise(fit, "log_likelihood"), fit.attrs["by"]
     dims = [
         str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", "is_spike", by)
@@ -66,7 +65,7 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     ARGUMENT.one_of(dims, leave_out=leave_out)
     units = pointwise if leave_out == "trial" else _summed(pointwise, [by, leave_out])
     values = units.values.reshape(-1, units.sizes[OBSERVATION])
-    parts = [_loo(values[:, start : start + _AT_ONCE].T) for start in range(0, values.shape[1], _AT_ONCE)]
+    parts = [_loo(values[:, start : start + _CHUNK].T) for start in range(0, values.shape[1], _CHUNK)]
     elpd, pareto_k, p_loo = (units[0, 0].copy(data=np.concatenate(part)) for part in zip(*parts, strict=True))
     draws = pointwise.sizes["chain"] * pointwise.sizes["draw"]
     unreliable = pareto_k > min(_GREATEST_PARETO_K, 1 - 1 / np.log10(draws))
@@ -88,13 +87,13 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
 
 
 def _pointwise(fit: xr.DataTree, group: str) -> xr.DataArray:
-    """Where a draw gives a response no valid likelihood, it has failed to predict it."""
+    """Return the log-likelihood. An invalid value becomes −inf, since that draw failed to predict."""
     values = fit[group].to_dataset()[RESPONSE]
     return values if np.isfinite(values).all() else values.where(np.isfinite(values), -np.inf)
 
 
 def _loo(log_likelihood: np.ndarray) -> np.ndarray:
-    """elpd, Pareto k and p_loo, from (observations, draws)."""
+    """Return each observation's elpd, Pareto k and p_loo, given (observations, draws)."""
     from arviz_stats.base import array_stats
 
     values, draws = np.sort(log_likelihood).astype(float), log_likelihood.shape[1]
@@ -102,18 +101,18 @@ def _loo(log_likelihood: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         # Where no parameter matters, the weights have no tail to smooth, and ArviZ refuses them.
         tail = values[:, int(min(draws / 5, 3 * draws**0.5)) - 2] - values[:, 0]
-        if (smoothed := np.isfinite(tail) & (tail >= _LEVEL)).any():
+        if (smoothed := np.isfinite(tail) & (tail >= _FLAT_TAIL)).any():
             found[:, smoothed] = array_stats.loo(values[smoothed, None])
         # The rest take the raw weights, 1/likelihood, so one draw that rules a response out gives −inf.
         raw = ~np.isfinite(found[0])
         found[0, raw] = np.log(draws) - logsumexp(-values[raw], axis=1)
-        found[1, raw] = np.where(tail[raw] < _LEVEL, 0, np.inf)
+        found[1, raw] = np.where(tail[raw] < _FLAT_TAIL, 0, np.inf)
         found[2, raw] = logsumexp(values[raw], axis=1) - np.log(draws) - found[0, raw]
     return found
 
 
 def _summed(pointwise: xr.DataArray, keys: list[str]) -> xr.DataArray:
-    """Each group's sum, under the labels of its first response."""
+    """Sum over each group of responses, and label the sum as the group's first response."""
     group = pointwise[0, 0].to_dataframe().groupby(keys, sort=False).ngroup().to_numpy()
     order = np.argsort(group, kind="stable")
     starts = np.flatnonzero(np.diff(group[order], prepend=-1))
@@ -123,6 +122,7 @@ def _summed(pointwise: xr.DataArray, keys: list[str]) -> xr.DataArray:
 
 @np.errstate(invalid="ignore")
 def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
+    """Rank fits by their `scores`. Also return the warnings that the caller should give."""
     first = next(iter(scored.values()))
     by, leave_out = first.attrs["by"], first.attrs["leave_out"]
     _require_comparable(scored)
@@ -141,9 +141,9 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
         "elpd": elpd.sum(OBSERVATION),
         "se": _error_of_sum(elpd, OBSERVATION),
         "p_loo": units["p_loo"].sum(OBSERVATION),
-        "difference": _behind(elpd).sum(OBSERVATION),
-        "difference_se": _error_of_sum(_behind(elpd), OBSERVATION),
-        "difference_se_subjects": _error_of_sum(_behind(subjects), by),
+        "difference": _minus_best(elpd).sum(OBSERVATION),
+        "difference_se": _error_of_sum(_minus_best(elpd), OBSERVATION),
+        "difference_se_subjects": _error_of_sum(_minus_best(subjects), by),
         "pareto_k": units["pareto_k"].max(OBSERVATION),
         "unreliable": units["unreliable"].sum(OBSERVATION),
         "subjects_won": (winner == units[MODEL]).sum(by),
@@ -151,11 +151,9 @@ def ranked(scored: Mapping[str, xr.DataTree]) -> tuple[xr.Dataset, list[str]]:
     }
     if "held_out" in first.children:
         held = _by_subject(_stacked(scored, "held_out")["density"].sel({MODEL: units[MODEL]}), by)
-        figures["held_out"], figures["held_out_difference"] = (
-            held.sum(by),
-            _behind(held).sum(by, skipna=False),
-        )
-        figures["held_out_se"] = _error_of_sum(_behind(held), by)
+        figures["held_out"] = held.sum(by)
+        figures["held_out_difference"] = _minus_best(held).sum(by, skipna=False)
+        figures["held_out_se"] = _error_of_sum(_minus_best(held), by)
     described = {name: value.assign_attrs(formula=_FORMULAS[name]) for name, value in figures.items()}
     attrs = {"by": by, "leave_out": leave_out, "compared": elpd.sizes[OBSERVATION], "units": "nats"}
     doubts = [
@@ -207,7 +205,7 @@ def _require_comparable(scored: Mapping[str, xr.DataTree]) -> None:
 
 
 def _require_same_kinds(pair: str, first: xr.Dataset, other: xr.Dataset) -> None:
-    """A density changes with the responses' unit, and a probability does not."""
+    """A density changes with the responses' unit and a probability does not, so the two can't be compared."""
     first, other = xr.align(first, other)
     for flag, cause in (
         (
@@ -228,7 +226,7 @@ def _require_same_kinds(pair: str, first: xr.Dataset, other: xr.Dataset) -> None
 
 
 def _stacked(scored: Mapping[str, xr.DataTree], group: str) -> xr.Dataset:
-    """Subjects are labelled as in the first fit."""
+    """Stack the fits along `model`, on the responses they share. Subjects are labelled as in the first."""
     first = next(iter(scored.values()))
     datasets = [fit[group].to_dataset().reset_coords(drop=True) for fit in scored.values()]
     stacked = xr.concat(datasets, MODEL, join="inner").assign_coords({MODEL: list(scored)})
@@ -242,12 +240,10 @@ def _by_subject(values: xr.DataArray, by: str) -> xr.DataArray:
     return xr.DataArray(sums, {MODEL: values[MODEL].values, by: labels.tolist()}, (MODEL, by))
 
 
-def _behind(values: xr.DataArray) -> xr.DataArray:
+def _minus_best(values: xr.DataArray) -> xr.DataArray:
     return values - values.isel({MODEL: 0}, drop=True)
 
 
 def _error_of_sum(values: xr.DataArray, dim: str) -> xr.DataArray:
     count = values.sizes[dim]
-    return (
-        count * values.std(dim, skipna=False) / np.sqrt(count - 1) if count > 1 else values.sum(dim) * np.nan
-    )
+    return count * values.std(dim, skipna=False) / np.sqrt(count - 1 or np.nan)

@@ -1,5 +1,11 @@
-"""`fit`: an observer's parameters from people's responses."""
+"""`fit` finds an observer's parameters from people's responses, and `fitted` hands them back to `observe`.
 
+A fit is an ArviZ DataTree. Its responses lie along one dimension, `observation`, which omits missing ones.
+"""
+
+import hashlib
+import json
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,28 +14,23 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from surprise_ppl import __version__
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.drivers.batching.sinks import require_memory
-from surprise_ppl.engines.choice import EngineChoice
-from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model
+from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting import tree
-from surprise_ppl.fitting.behaviour import Behaviour, Options, column_cells, read_data
-from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.chains import Tuning, sample
-from surprise_ppl.fitting.design import Design, Effects, Pooling, require_separate_runs
-from surprise_ppl.fitting.diagnostics import diagnose
-from surprise_ppl.fitting.naming import SAMPLE_DIMS, estimates, labelled
-from surprise_ppl.fitting.posterior import Posterior
+from surprise_ppl.fitting.design_matrix import Design, Effects, Pooling
+from surprise_ppl.fitting.likelihood import Behaviour
+from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule, rule_named
+from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values
 from surprise_ppl.fitting.threads import Progress, silent
-from surprise_ppl.responses import Response
-from surprise_ppl.responses.base import RESPONSE
-from surprise_ppl.rules import Rule
+from surprise_ppl.responses.base import RESPONSE, Kind, Response
 from surprise_ppl.sampling.montecarlo.doubts import voiced
 from surprise_ppl.sampling.montecarlo.nuts import Effort
 
-_METHODS = ("nuts", "map")
+OBSERVATION = "observation"
+_PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
 
 
 def fit(
@@ -80,65 +81,173 @@ def fit(
         An ArviZ DataTree. Beside the usual groups it has `estimates`, `fixed`, `diagnostics` and perhaps
         `held_out`. Each cause for doubt is a `DrawsWarning`, and is kept in `attrs["warnings"]`.
     """
-    ARGUMENT.one_of(_METHODS, method=method)
+    ARGUMENT.one_of(("nuts", "map"), method=method)
     effort, tuning = Effort(draws, chains if method == "nuts" else 1, seed), Tuning(warmup, target_accept)
-    candidate = Candidate(model, rule, {} if params is None else params, response)
-    progress = progress or silent
+    candidate, progress = (
+        Candidate(model, rule, {} if params is None else params, response),
+        progress or silent,
+    )
     with jax.enable_x64(True):
-        options = Options(by, engine, reference, seed)
-        dataset = read_data(candidate, data, options)
+        dataset = candidate.read(data, by)
         if RESPONSE not in dataset:
             raise InputError(
                 f"The data have no variable {RESPONSE!r}. Name the column that holds the responses, as in "
                 f'columns={{"response": ...}}. {suggest(RESPONSE, dataset.data_vars)}'
             )
-        behaviour = Behaviour.of(candidate, dataset, options)
-        counted = _counted(behaviour, holdout)
+        behaviour = Behaviour(candidate, dataset, Options(by, engine, reference, seed))
+        counted, observer = _without_holdout(behaviour, holdout), behaviour.observer
         if not behaviour.priors:
             raise InputError(
                 "There is nothing to fit. Give some parameter a prior, as in m=dist.LogNormal(-1.5, 1.5)."
             )
         size = 8 * effort.chains * effort.draws * int(behaviour.scored.sum())
         require_memory(size, "The pointwise log-likelihood", "Take fewer draws.")
-        design = Design.of(behaviour.priors, pooling, effects, behaviour.sheet)
-        batch, sheet = behaviour.batch, behaviour.sheet
-        require_separate_runs(sheet, [column_cells(batch, sheet, n) for n in batch.sequences.columns], design)
-        posterior = Posterior.of(behaviour, design, spreads, counted, tabulate, progress)
-
-        groups, valid = {}, False
-        while not valid:  # draws are taken again if they lead to where the table was too coarse
+        design = Design.of(behaviour.priors, pooling, effects, behaviour.layout)
+        design.refuse_channels(behaviour.layout, [observer.cells(name)[0] for name in observer.columns])
+        posterior, groups = Posterior(behaviour, design, spreads, counted, tabulate, progress), {}
+        while True:  # Draws are taken again if they lead to where a table was too coarse.
             if method == "nuts":
                 sampled = sample(posterior.target, effort, tuning, progress)
                 points, stats = sampled.points.reshape(-1, posterior.size), sampled.stats
                 groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in stats.items()})
             else:
                 points = effort.rng("laplace").standard_normal((effort.draws, posterior.size))
-            values = posterior.placed(points)
-            posterior, valid = posterior.verified(values, progress)
-        groups["posterior"] = labelled(posterior, values, effort.chains)
-        groups |= tree.response_groups(posterior, values, effort.chains, effort.rng("predictive"), progress)
+            if posterior.verify(values := posterior.transform(points)):
+                break
+        groups["posterior"] = posterior.named(values, effort.chains)
+        groups |= _response_groups(posterior, values, effort.chains, effort.rng("predictive"))
         central = values.coefficients if method == "nuts" else posterior.peak.coefficients[None]
-        groups |= {"estimates": estimates(posterior, central), "fixed": tree.fixed_group(behaviour)}
-        groups["diagnostics"], doubts = diagnose(posterior, groups["posterior"], groups.get("sample_stats"))
+        groups |= {"estimates": posterior.estimates(central), "fixed": _fixed_group(behaviour.candidate)}
+        groups["diagnostics"], doubts = posterior.diagnose(groups["posterior"], groups.get("sample_stats"))
     result = xr.DataTree.from_dict(groups)
-    result.attrs = {**tree.attributes(behaviour), "method": method, "seed": seed, "warnings": voiced(doubts)}
+    result.attrs = {**_attributes(behaviour), "method": method, "seed": seed, "warnings": voiced(doubts)}
     return result
 
 
-def _counted(behaviour: Behaviour, holdout: Mapping[str, Any] | None) -> np.ndarray:
-    """The responses to fit."""
-    sheet, counted = behaviour.sheet, behaviour.scored
-    if (silent_subjects := sheet.by_subject(counted) == 0).any():
-        raise InputError(f"There are no responses to fit for {sheet.named(silent_subjects)}. Leave them out.")
+def _without_holdout(behaviour: Behaviour, holdout: Mapping[str, Any] | None) -> np.ndarray:
+    """Flag the responses to fit."""
+    layout, counted = behaviour.layout, behaviour.scored
+    if (absent := layout.by_subject(counted) == 0).any():
+        raise InputError(f"There are no responses to fit for {layout.named(absent)}. Leave them out.")
     if not isinstance(holdout, Mapping | None):
         raise InputError(f'`holdout` must map a column to values, as in {{"run": 4}}, not be {holdout!r}.')
     for name, wanted in (holdout or {}).items():
-        cells = sheet.cells(sheet.column(name, "`holdout` names").variable)
+        cells = layout.cells(layout.column(name, "`holdout` names").variable)
         for value in np.ravel(np.asarray(wanted, object)):
             if not (chosen := (cells.astype(object) == value) & behaviour.scored).any():
                 present = listed(pd.unique(cells[behaviour.scored]).tolist())
                 raise InputError(f"No response has {name} {value!r} to hold out. There are {present}.")
             counted = counted & ~chosen
-    if (emptied := sheet.by_subject(counted) == 0).any():
-        raise InputError(f"`holdout` leaves no responses to fit for {sheet.named(emptied)}.")
+    if (emptied := layout.by_subject(counted) == 0).any():
+        raise InputError(f"`holdout` leaves no responses to fit for {layout.named(emptied)}.")
     return counted
+
+
+def _response_groups(
+    posterior: Posterior, values: Values, chains: int, rng: np.random.Generator
+) -> dict[str, xr.Dataset]:
+    """Make the prior, and the groups that run along `observation`."""
+    behaviour, draws = posterior.behaviour, len(values.hyper) // chains
+    cells = behaviour.layout.in_order(behaviour.scored)
+    counted = np.asarray(posterior.likelihood.counted)[cells]
+    observed = _observed_data(behaviour, cells, posterior.kinds()[cells])
+
+    def group(array: np.ndarray, chains: int, draws: np.ndarray, chosen: np.ndarray = counted) -> xr.Dataset:
+        array = (array if chosen.all() else array[:, chosen]).reshape(chains, len(draws), -1)
+        coords = {"chain": np.arange(chains), "draw": draws, **observed.isel({OBSERVATION: chosen}).coords}
+        return xr.Dataset({RESPONSE: ((*SAMPLE_DIMS, OBSERVATION), array)}, coords)
+
+    prior = posterior.draw_from_prior(_PRIOR_DRAWS, rng)
+    kept = np.arange(0, draws, math.ceil(len(values.hyper) / _PREDICTIVE_DRAWS))
+    thinned = Values(*(part[(draws * np.arange(chains)[:, None] + kept).ravel()] for part in values))
+    few = Values(*(part[:_PREDICTIVE_DRAWS] for part in prior))
+    pointwise = posterior.at_cells(values, cells)
+    groups = {
+        "log_likelihood": group(pointwise, chains, np.arange(draws)),
+        "posterior_predictive": group(posterior.at_cells(thinned, cells, rng), chains, kept),
+        "prior": posterior.named(prior, 1),
+        "prior_predictive": group(posterior.at_cells(few, cells, rng), 1, np.arange(_PREDICTIVE_DRAWS)),
+        "observed_data": observed.isel({OBSERVATION: counted}),
+    }
+    if not counted.all():
+        groups["held_out"] = group(pointwise, chains, np.arange(draws), ~counted)
+    return groups
+
+
+def _observed_data(
+    behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray], kinds: np.ndarray
+) -> xr.Dataset:
+    """Observations are numbered among all responses, so that fits which score different ones line up."""
+    layout, responses, labels = behaviour.layout, behaviour.responses, behaviour.pilot.labels
+    given, number = layout.in_order(~np.isnan(responses)), np.zeros(responses.shape, int)
+    number[given] = np.arange(len(given[0]))
+    positions = zip(
+        layout.dims, (*np.unravel_index(cells[0], tuple(layout.sizes.values())), cells[1]), strict=True
+    )
+    coords = {dim: np.asarray(layout.dataset[dim].values.tolist())[position] for dim, position in positions}
+    coords |= {"is_mass": kinds == Kind.MASS, OBSERVATION: number[cells]}
+    if (spikes := kinds == Kind.SPIKE).any():
+        coords["is_spike"] = spikes
+    variable = OBSERVATION, responses[cells], {"categories": list(map(str, labels))} if labels else {}
+    return xr.Dataset({RESPONSE: variable}, {name: (OBSERVATION, values) for name, values in coords.items()})
+
+
+def _fixed_group(candidate: Candidate) -> xr.Dataset:
+    """Record the parameters that were not fitted. Those without dimensions are JSON in an attribute."""
+    variables, plain = {}, {}
+    for name, value in candidate.values.items():
+        address = candidate.addresses[name]._asdict()
+        if isinstance(value, xr.DataArray | pd.Series):
+            array = value if isinstance(value, xr.DataArray) else value.to_xarray()
+            variables[name] = array.reset_coords(drop=True).drop_attrs().assign_attrs(address)
+        elif name not in candidate.priors:
+            plain[name] = {**address, "value": value.value if isinstance(value, fixed) else value}
+    for name, value in candidate.rule.options.items():
+        plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": value}
+    text = json.dumps(plain, default=lambda v: v.tolist() if hasattr(v, "tolist") else {"unsaved": repr(v)})
+    return xr.Dataset(variables, attrs={"values": text})
+
+
+def _attributes(behaviour: Behaviour) -> dict[str, Any]:
+    """The digests let `compare` check that two fits are of the same data."""
+    layout, observer = behaviour.layout, behaviour.observer
+    given = layout.in_order(~np.isnan(behaviour.responses))
+    return {
+        **observer.attributes,
+        "response": type(behaviour.candidate.response).__name__,
+        "response_reads": " ".join(behaviour.pilot.inputs),
+        "response_decides_outcome": int(behaviour.needs_environment),
+        "by": layout.by,
+        "responses_digest": _digest(behaviour.responses[given], layout.subject_of[given[0]]),
+        "outcomes_digest": _digest(observer.cells(observer.outcome)[0][layout.in_order(~layout.padding)]),
+        "surprise_ppl_version": __version__,
+    }
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"".join(np.nan_to_num(a, nan=np.inf).tobytes() for a in arrays)).hexdigest()
+
+
+def require_fit(fit: Any, name: str = "The fit") -> None:
+    if not (isinstance(fit, xr.DataTree) and "responses_digest" in fit.attrs and "estimates" in fit.children):
+        raise InputError(f"{name} must be a result of sp.fit, not a {type(fit).__name__} without its groups.")
+
+
+def fitted(fit: xr.DataTree) -> dict[str, Any]:
+    """The `rule`, `params` and `reference` of a fit, with each subject's estimates in place of the priors.
+
+    Use it as in `sp.observe(model, trials, **sp.fitted(fit))`. An estimate that is for one subject, or is
+    shared by all, is a plain number, and so applies to any data.
+    """
+    require_fit(fit)
+    owned: dict[str, dict[str, Any]] = {"rule": {}, "observer": {}, "response": {}}
+    for variable in (*fit["estimates"].data_vars.values(), *fit["fixed"].data_vars.values()):
+        value = variable.item() if variable.size == 1 else variable.squeeze(drop=True)
+        owned[variable.attrs["owner"]][variable.attrs["argument"]] = value
+    for name, entry in json.loads(fit["fixed"].attrs["values"]).items():
+        value = entry["value"]
+        if isinstance(value, dict) and entry["owner"] != "response":
+            raise InputError(f"A fit can't keep {name}, which is not a number. Use fit['estimates'] instead.")
+        owned[entry["owner"]][entry["argument"]] = fixed(value) if isinstance(value, list) else value
+    rule = rule_named(fit.attrs["rule"])(**owned["rule"])
+    return {"rule": rule, "params": owned["observer"], "reference": fit.attrs["reference"]}

@@ -11,10 +11,9 @@ from jax import Array
 from scipy.optimize import minimize
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.laplace import Laplace, Quadratic, by_subject, negative_log_marginal, positive
-from surprise_ppl.fitting.likelihood import Likelihood
-from surprise_ppl.fitting.population import Population
-from surprise_ppl.fitting.sheet import Sheet
+from surprise_ppl.fitting.design_matrix import Layout
+from surprise_ppl.fitting.likelihood import Likelihood, by_subject
+from surprise_ppl.fitting.population import Laplace, Population, Quadratic, negative_log_marginal, positive
 from surprise_ppl.fitting.threads import Progress, in_threads, jitted
 
 _MOST_STEPS, _MOST_RETRIES = 60, 12
@@ -38,7 +37,7 @@ def _with_slopes(likelihood: Likelihood, population: Population, coefficients: A
     return values, pull_back(jnp.ones_like(values))[0]
 
 
-def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, progress: Progress) -> Peak:
+def find_peak(likelihood: Likelihood, population: Population, layout: Layout, progress: Progress) -> Peak:
     def evaluate(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = jax.device_get(jitted(_with_slopes)(likelihood, population, coefficients))
         valid = np.isfinite(values) & np.isfinite(slopes).all(axis=1)
@@ -46,7 +45,7 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
 
     population = jax.device_put(population)
     progress("Finding the peak", 0, _MOST_STEPS)
-    point = _start(evaluate, population, sheet)
+    point = _start(evaluate, population, layout)
     values, slopes = evaluate(point)
     hyper, damping, widths = np.zeros(population.hyper_size), np.zeros(len(point)), np.full(point.shape, 0.02)
     identity = np.eye(point.shape[1])
@@ -79,7 +78,7 @@ def find_peak(likelihood: Likelihood, population: Population, sheet: Sheet, prog
     return Peak(laplace, point, information, strides > _NEAR)
 
 
-def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndarray:
+def _start(evaluate: _Evaluate, population: Population, layout: Layout) -> np.ndarray:
     """The best of a few values for each coefficient in turn, lest a lesser peak trap a subject."""
     point = np.zeros(population.loadings.shape[:2])
     best = evaluate(point)[0]
@@ -92,7 +91,7 @@ def _start(evaluate: _Evaluate, population: Population, sheet: Sheet) -> np.ndar
             point, best = np.where(gains[:, None], other, point), np.where(gains, values, best)
     if not np.isfinite(best).all():
         raise InputError(
-            f"The responses of {sheet.named(~np.isfinite(best))} are impossible under the model, or their "
+            f"The responses of {layout.named(~np.isfinite(best))} are impossible under the model, or their "
             "likelihood has no gradient, at every value that was tried. Check the model and its priors."
         )
     return point

@@ -1,118 +1,109 @@
-"""A fit that is ready to draw from: the likelihood, the population, and the peak."""
+"""The posterior of a fit: finding its peak, turning draws into named parameters, and diagnosing them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import xarray as xr
 from jax import Array
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.chains import Target
-from surprise_ppl.fitting.design import Design
-from surprise_ppl.fitting.laplace import Laplace, by_subject
-from surprise_ppl.fitting.likelihood import Likelihood, Scanned
-from surprise_ppl.fitting.peak import Peak, find_peak
-from surprise_ppl.fitting.population import Population
-from surprise_ppl.fitting.table import Tabulation
+from surprise_ppl.fitting.design_matrix import Design, Term
+from surprise_ppl.fitting.interpolation import TOLERANCE, TableBuilder
+from surprise_ppl.fitting.likelihood import Behaviour, Likelihood, by_subject
+from surprise_ppl.fitting.peak import find_peak
+from surprise_ppl.fitting.population import Laplace, Population, Prior
 from surprise_ppl.fitting.threads import Progress, compiled, in_threads, jitted, silent
+from surprise_ppl.responses.base import limits
 
-_SETTLED = 0.02  # nats by which refining the table may move a subject's log-likelihood, on average over draws
-_PILOT_DRAWS, _PILOT_WIDTH = 2000, 1.5  # from the Laplace approximation, widened by this factor
+SAMPLE_DIMS = ("chain", "draw")
+_NEGLIGIBLE_SHIFT = 0.02  # A table is kept if refining it moves no subject's log-likelihood by more nats.
+_PILOT_DRAWS, _PILOT_WIDTH = 2000, 1.5  # The table is first refined on a widened Laplace approximation.
 _COMPARED_DRAWS = 500
 _DRAWS_AT_ONCE = 20
-_MOST_IN_FLOAT64 = 2**25  # values
+_MOST_IN_FLOAT64 = 2**25
+_GREATEST_R_HAT, _FEWEST_EFFECTIVE = 1.01, 400
+_MULTIMODAL_R_HAT = 1.05  # Chance alone does not explain an R-hat above this.
+_LEAST_INFORMATION = 0.5
 
 
 class Values(NamedTuple):
-    """Standard values, with draws on the first axis."""
+    """Standardised values, with draws on the first axis."""
 
     hyper: np.ndarray
     coefficients: np.ndarray
 
 
-@dataclass(frozen=True)
 class Posterior:
-    behaviour: Behaviour
-    design: Design
-    population: Population
-    likelihood: Likelihood
-    peak: Peak
-    tabulation: Tabulation | None
-    table_errors: np.ndarray | None = None  # for each subject, once they are verified
+    """The likelihood, the population model and the peak. Verifying a table may replace the first and last."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         behaviour: Behaviour,
         design: Design,
         spreads: Mapping[str, Any] | None,
         counted: np.ndarray,
         tabulate: bool | None,
         progress: Progress,
-    ) -> Posterior:
-        population = Population.of(design, behaviour.priors, spreads, behaviour.sheet)
-        likelihood = Likelihood.of(behaviour, counted)
-        scanned = likelihood.learning
-        assert isinstance(scanned, Scanned)
-        if tabulate and len(scanned.priors) != 1:
+    ) -> None:
+        self.behaviour, self.design, self.layout, self._progress = (
+            behaviour,
+            design,
+            behaviour.layout,
+            progress,
+        )
+        self.population = Population.of(design, behaviour.priors, spreads or {}, self.layout)
+        self.likelihood = Likelihood.of(behaviour, counted)
+        count = len(behaviour.scan.priors)
+        if tabulate and count != 1:
             raise InputError(
                 "`tabulate` needs exactly one fitted parameter among the rule's and the observer's, "
-                f"and there are {len(scanned.priors)}."
+                f"and there are {count}."
             )
         if tabulate is None:
-            tabulate = len(scanned.priors) == 1 and not scanned.plan.engine.vectorised
-        tabulation = Tabulation(behaviour, likelihood, progress) if tabulate else None
-        if tabulation:
-            likelihood = replace(likelihood, learning=tabulation.table())
-        peak = find_peak(likelihood, population, behaviour.sheet, progress)
-        return cls(behaviour, design, population, likelihood, peak, tabulation)._settled(progress)
+            tabulate = count == 1 and not behaviour.scan.is_fast
+        self._builder = TableBuilder(behaviour, self.likelihood, progress) if tabulate else None
+        if self._builder:
+            self._table = self._builder.table()
+            self.likelihood = replace(self.likelihood, observer=self._table)
+        self._find_peak()
 
-    def _settled(self, progress: Progress) -> Posterior:
-        """With the table refined around the peak, and the peak found again, until neither moves the other."""
-        if self.tabulation is None:
-            return self
-        points = _PILOT_WIDTH * np.random.default_rng(0).standard_normal((_PILOT_DRAWS, self.size))
-        values = self.placed(points)
-        self.tabulation.refine(self._by_sequence(values))
-        posterior, moved = self._with_new_table(values)
-        return posterior._with_new_peak(progress) if moved else posterior
+    def _find_peak(self) -> None:
+        """With a table, refine it around the peak and search again, until neither moves the other."""
+        while True:
+            self.peak = find_peak(self.likelihood, self.population, self.layout, self._progress)
+            if not self._builder:
+                return
+            points = _PILOT_WIDTH * np.random.default_rng(0).standard_normal((_PILOT_DRAWS, self.size))
+            values = self.transform(points)
+            self._builder.refine(self.population.by_sequence(values.coefficients))
+            if not self._adopt_table(self._builder, values):
+                return
 
-    def _with_new_peak(self, progress: Progress) -> Posterior:
-        peak = find_peak(self.likelihood, self.population, self.behaviour.sheet, progress)
-        return replace(self, peak=peak)._settled(progress)
-
-    def _with_new_table(self, values: Values) -> tuple[Posterior, bool]:
-        """Also says whether the new knots changed the likelihood of these draws enough to matter."""
-        assert self.tabulation
-        likelihood = replace(self.likelihood, learning=self.tabulation.table())
+    def _adopt_table(self, builder: TableBuilder, values: Values) -> bool:
+        """Use the refined table, and say whether it changes the likelihood of the draws enough to matter."""
+        old, old_table, self._table = self.likelihood, self._table, builder.table()
+        self.likelihood = replace(old, observer=self._table)
         some = values.coefficients[np.linspace(0, len(values.hyper) - 1, _COMPARED_DRAWS).astype(int)]
-        old, new = (jitted(_by_subject)(own, self.population, some) for own in (self.likelihood, likelihood))
-        shifts = np.abs(np.nan_to_num(np.asarray(new - old), posinf=1, neginf=1)).mean(axis=0)
-        moved = (shifts > np.maximum(_SETTLED, self.tabulation.allowance())).any()
+        before, after = (jitted(_by_subject)(each, self.population, some) for each in (old, self.likelihood))
+        shifts = np.abs(np.nan_to_num(np.asarray(after - before), posinf=1, neginf=1)).mean(axis=0)
         # A table is flat beyond its ends, so one that was too short may have held the peak back.
         peak = self.population.by_sequence(self.peak.coefficients)
-        tables: Any = self.likelihood.learning, likelihood.learning
-        moved |= (tables[0].near_an_end(peak) & ~tables[1].near_an_end(peak)).any()
-        return replace(self, likelihood=likelihood), bool(moved)
+        freed = old_table.near_an_end(peak) & ~self._table.near_an_end(peak)
+        return bool((shifts > np.maximum(_NEGLIGIBLE_SHIFT, builder.noise())).any() or freed.any())
 
-    def _by_sequence(self, values: Values) -> np.ndarray:
-        """(draws, parameters, sequences)."""
-        coefficients = values.coefficients[:, self.population.subject_of]
-        return np.einsum("psr,dsr->dps", self.population.weights, coefficients)
-
-    def verified(self, values: Values, progress: Progress) -> tuple[Posterior, bool]:
-        """With a table that matches the engine at these draws, and whether they are draws from it too."""
-        if self.tabulation is None:
-            return self, True
-        peak = np.asarray(self.population.by_sequence(self.peak.coefficients))
-        errors = self.tabulation.verify(self._by_sequence(values), peak)
-        posterior, moved = self._with_new_table(values)
-        if moved:
-            return posterior._with_new_peak(progress), False
-        return replace(posterior, table_errors=errors), True
+    def verify(self, values: Values) -> bool:
+        """Make any table match the engine at these draws. Return False if they must then be drawn again."""
+        if self._builder:
+            draws, peak = map(self.population.by_sequence, (values.coefficients, self.peak.coefficients))
+            self._table_errors = self._builder.verify(draws, peak)
+            if self._adopt_table(self._builder, values):
+                self._find_peak()
+                return False
+        return True
 
     @property
     def size(self) -> int:
@@ -122,43 +113,181 @@ class Posterior:
     def target(self) -> Target:
         return Target(self.likelihood, *jax.device_put((self.population, self.peak.laplace)))
 
-    def placed(self, points: np.ndarray) -> Values:
-        return Values(*jax.device_get(jitted(_placed)(self.peak.laplace, self.population, points)))
+    def transform(self, points: np.ndarray) -> Values:
+        """Convert points from the coordinates of the Laplace approximation."""
+        return Values(*jax.device_get(jitted(_transform)(self.peak.laplace, self.population, points)))
 
-    def from_prior(self, count: int, rng: np.random.Generator) -> Values:
+    def draw_from_prior(self, count: int, rng: np.random.Generator) -> Values:
         hyper, deviations = self.population.draw(rng, count)
         return Values(hyper, np.asarray(jitted(_coefficients)(self.population, hyper, deviations)))
 
     def kinds(self) -> np.ndarray:
-        """For each cell, whether its likelihood at the peak is a density, a mass or a spike."""
-        standard = self.population.by_sequence(self.peak.coefficients)
-        given = jitted(_given)(self.likelihood, standard)
+        """Return the `Kind` of each cell's likelihood at the peak."""
+        given = jitted(_given)(self.likelihood, self.population.by_sequence(self.peak.coefficients))
         return self.likelihood.scorer.kinds(self.behaviour.pilot, *given)
 
-    def at_cells(
-        self,
-        values: Values,
-        cells: Any,
-        rng: np.random.Generator | None = None,
-        stage: str = "",
-        progress: Progress = silent,
-    ) -> np.ndarray:
-        """(draws, cells): the log-likelihood or, given `rng`, new responses."""
-        count = len(values.coefficients)
-        keys = (rng or np.random.default_rng(0)).integers(2**62, size=count + _DRAWS_AT_ONCE)
-        parts = [np.arange(start, start + _DRAWS_AT_ONCE) for start in range(0, count, _DRAWS_AT_ONCE)]
-        items = [(values.coefficients.take(part, axis=0, mode="clip"), keys[part]) for part in parts]
+    def at_cells(self, values: Values, cells: Any, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Return the log-likelihood or, given `rng`, new responses, with the axes (draw, cell)."""
+        count, predictive = len(values.coefficients), rng is not None
+        seeds = (rng or np.random.default_rng(0)).integers(2**62, size=count + _DRAWS_AT_ONCE)
+        chunks = [np.arange(start, start + _DRAWS_AT_ONCE) for start in range(0, count, _DRAWS_AT_ONCE)]
+        items = [(values.coefficients.take(chunk, axis=0, mode="clip"), seeds[chunk]) for chunk in chunks]
         run = compiled(
-            _at_cells, self.likelihood, self.population, jax.device_put(cells), rng is not None, items[0]
+            _at_cells, self.likelihood, self.population, jax.device_put(cells), predictive, items[0]
         )
         dtype = float if count * len(cells[0]) <= _MOST_IN_FLOAT64 else np.float32
-        results = in_threads(lambda item: np.asarray(run(item), dtype), items, stage, progress)
+        progress = silent if predictive else self._progress
+        results = in_threads(lambda item: np.asarray(run(item), dtype), items, "Scoring", progress)
         return np.concatenate(results)[:count]
 
+    def named(self, values: Values, chains: int) -> xr.Dataset:
+        """Return draws of each parameter on its own scale, with its median, spread and effects."""
+        design, layout, variables = self.design, self.layout, {}
+        shape = (chains, len(values.hyper) // chains)
+        coords = dict(zip(SAMPLE_DIMS, map(np.arange, shape), strict=True))
 
-def _placed(laplace: Laplace, population: Population, points: Array) -> Any:
-    # One draw at a time: LAPACK would share a large batch among threads that may all be waiting for it.
-    return jax.lax.map(lambda point: laplace.placed(population, point)[:2], points)
+        def labelled(array: Any) -> xr.DataArray:
+            extra = {layout.by: layout.subjects} if array.ndim > 1 else {}
+            data = np.asarray(array).reshape(*shape, *array.shape[1:])
+            return xr.DataArray(data, coords | extra, (*SAMPLE_DIMS, *extra))
+
+        rows = {term: labelled(values.coefficients[..., row]) for row, term in enumerate(design.rows)}
+        shared = {term: labelled(values.hyper[:, column]) for column, term in enumerate(design.shared)}
+        varying = zip(
+            design.rows_with("hierarchical"),
+            self.population.spreads,
+            values.hyper.T[len(shared) :],
+            strict=True,
+        )
+        spreads = {design.rows[row]: labelled(prior.natural(column)) for row, prior, column in varying}
+        for name, prior in self.behaviour.priors.items():
+            baseline, factors, scale = Term(name), design.factors[name], prior.scale
+            within = [factor for factor in factors if factor.of_subject is None]
+            terms = shared if design.pooling[name] == "complete" and within == factors else rows
+            standard = terms[baseline]
+            for factor in within:
+                steps = [0 * terms[baseline], *(terms[term] for term in factor.terms(name))]
+                dim = f"{factor.name}_level" if factor.name in self.behaviour.priors else factor.name
+                standard = standard + _stack(steps, dim, factor.levels)
+            variables[name] = _natural(prior, standard).assign_attrs(scale=scale)
+            if baseline in spreads:
+                variables[f"{name}_median"] = _natural(prior, shared[baseline])
+                variables[f"{name}_spread"] = spreads[baseline].assign_attrs(
+                    formula=f"sd on the {scale} scale"
+                )
+            for factor in factors:
+                effect, along = f"{name}_{factor.name}_effect", (f"{factor.name}_contrast", factor.levels[1:])
+                contrasts = _stack([(rows | shared)[term] for term in factor.terms(name)], *along)
+                formula = f"difference from {factor.name} {factor.levels[0]} on the {scale} scale"
+                variables[effect] = (contrasts * prior.width).assign_attrs(formula=formula)
+                if factor.terms(name)[0] in spreads:
+                    variables[f"{effect}_spread"] = _stack([spreads[t] for t in factor.terms(name)], *along)
+        return xr.Dataset(variables)
+
+    def estimates(self, coefficients: np.ndarray) -> xr.Dataset:
+        """Return each parameter's median over draws, along only the dimensions on which it depends."""
+        layout, design, addresses, variables = (
+            self.layout,
+            self.design,
+            self.behaviour.candidate.addresses,
+            {},
+        )
+        for (name, prior), weights in zip(
+            self.behaviour.priors.items(), self.population.weights, strict=True
+        ):
+            standard = np.median(np.einsum("dsr,sr->ds", coefficients[:, layout.subject_of], weights), axis=0)
+            values = xr.DataArray(standard.reshape(*layout.sizes.values()), dims=tuple(layout.sizes))
+            if all(factor.of_subject is not None for factor in design.factors[name]):
+                kept = [] if design.pooling[name] == "complete" and not design.factors[name] else [layout.by]
+                values = values.isel({dim: 0 for dim in layout.sizes if dim not in kept})
+            labels = {dim: layout.dataset[dim].values for dim in values.dims if dim in layout.dataset.coords}
+            attrs = {**addresses[name]._asdict(), "scale": prior.scale, "pooling": design.pooling[name]}
+            attrs["limits"] = list(limits(prior.distribution))
+            variables[name] = _natural(prior, values.assign_coords(labels)).assign_attrs(attrs)
+        return xr.Dataset(variables)
+
+    def diagnose(self, draws: xr.Dataset, stats: xr.Dataset | None) -> tuple[xr.Dataset, list[str]]:
+        """Return the diagnostics, and a warning for each that is a cause for doubt."""
+        layout, pooling, names = self.layout, self.design.pooling, list(self.behaviour.priors)
+        information = self.peak.information[:, : len(names)].T
+        odds = (information / (1 - information)).sum(axis=1, keepdims=True)
+        information = np.where(
+            [[pooling[name] == "complete"] for name in names], odds / (1 + odds), information
+        )
+        formula = {"formula": "the share of the prior's variance that the subject's own data remove"}
+        found = xr.Dataset(
+            {"information": (("parameter", layout.by), information, formula)},
+            {"parameter": names, layout.by: layout.subjects},
+        )
+        found["identified"] = found["information"] >= _LEAST_INFORMATION
+        warnings = [
+            f"The data of {layout.named(weak)} don't identify {name}, so the values there come mostly from "
+            f"the {'population' if pooling[name] == 'hierarchical' else 'prior'}."
+            for name, weak in zip(names, ~found["identified"].values, strict=True)
+            if weak.any() and self.behaviour.candidate.addresses[name].owner != "response"
+        ]
+        if self._builder:
+            found["table_error"] = layout.by, self._table_errors, {"units": "nats"}
+            if (noisy := self._table_errors > TOLERANCE).any():
+                warnings.append(
+                    f"The particles' Monte Carlo error moves the log-likelihood of {layout.named(noisy)} by "
+                    f"up to {self._table_errors.max():.2g} nats. Give the engine more particles."
+                )
+        if stats is None:
+            if self.peak.moving.any():
+                warnings.append(
+                    f'No peak was reached for {layout.named(self.peak.moving)}. Use method="nuts".'
+                )
+            return found, warnings
+        mixing = _mixing(draws).assign(divergences=stats["diverging"].sum())
+        return found.merge(mixing), [*_mixing_warnings(mixing), *warnings]
+
+
+def _mixing(draws: xr.Dataset) -> xr.Dataset:
+    """Return the R-hat and the effective sample sizes of each variable's worst element."""
+    from arviz_stats.base import array_stats
+
+    arrays = [variable.transpose(..., *SAMPLE_DIMS).values for variable in draws.data_vars.values()]
+    figures = {
+        "r_hat": [np.max(array_stats.rhat(a)) if draws.sizes["chain"] > 1 else np.nan for a in arrays],
+        "ess_bulk": [np.min(array_stats.ess(a)) for a in arrays],
+        "ess_tail": [np.min(array_stats.ess(a, method="tail", prob=(0.05, 0.95))) for a in arrays],
+    }
+    return xr.Dataset({name: ("variable", v) for name, v in figures.items()}, {"variable": list(draws)})
+
+
+def _mixing_warnings(mixing: xr.Dataset) -> list[str]:
+    warnings, r_hat, size = [], mixing["r_hat"].to_series(), mixing["ess_bulk"].to_series()
+    if divergences := int(mixing["divergences"]):
+        warnings.append(
+            f"{divergences} draws diverged, so part of the posterior may be missed. Raise `target_accept`, "
+            "or give firmer priors."
+        )
+    if r_hat.max() > _GREATEST_R_HAT:
+        peaks = "The posterior may have several peaks. Give a firmer prior, or pool a parameter completely."
+        cure = peaks if r_hat.max() > _MULTIMODAL_R_HAT else "Take more draws."
+        warnings.append(f"The chains disagree: R-hat is {r_hat.max():.3f} for {r_hat.idxmax()}. {cure}")
+    if size.min() < _FEWEST_EFFECTIVE:
+        warnings.append(
+            f"The effective sample size is {size.min():.0f} for {size.idxmin()}. Take more draws."
+        )
+    return warnings
+
+
+def _stack(arrays: list[xr.DataArray], dim: str, labels: list[Any]) -> xr.DataArray:
+    return xr.concat(arrays, dim).assign_coords({dim: labels}).transpose(..., dim)
+
+
+def _natural(prior: Prior, standard: xr.DataArray) -> xr.DataArray:
+    return standard.copy(data=np.asarray(prior.natural(standard.values)))
+
+
+# The functions below are at the top level so that each is compiled once for all fits of the same shape.
+
+
+def _transform(laplace: Laplace, population: Population, points: Array) -> Any:
+    # Draws go one at a time, since LAPACK would share a batch among threads that may all be waiting for it.
+    return jax.lax.map(lambda point: laplace.transform(population, point)[:2], points)
 
 
 def _coefficients(population: Population, hyper: Array, deviations: Array) -> Array:
@@ -173,9 +302,9 @@ def _by_subject(likelihood: Likelihood, population: Population, draws: Array) ->
     return jax.lax.map(lambda coefficients: by_subject(likelihood, population, coefficients), draws)
 
 
-def _at_cells(likelihood: Likelihood, population: Population, cells: Any, drawn: Array, draws: Any) -> Array:
-    def one(draw: Any) -> Array:
-        standard, key = population.by_sequence(draw[0]), jax.random.key(draw[1])
-        return likelihood.cells(standard, drawn, key)[cells]
+def _at_cells(likelihood: Likelihood, population: Population, cells: Any, draw: Array, items: Any) -> Array:
+    def one(item: Any) -> Array:
+        standard, key = population.by_sequence(item[0]), jax.random.key(item[1])
+        return likelihood.pointwise_or_draw(standard, draw, key)[cells]
 
-    return jax.lax.map(one, draws)
+    return jax.lax.map(one, items)

@@ -1,141 +1,168 @@
-"""What all response models share. Arrays have the axes (sequence, trial, …), and parameters (sequence, 1)."""
+"""The interface of a response model, and the readout that takes a value from the observer's belief.
 
-from collections.abc import Callable, Collection, Mapping
+Arrays have the axes (sequence, trial, …), and parameters (sequence, 1). A response model's inputs are the
+data's columns, the observer's outputs, and `<summary>_last`. That is the belief as the last trial left it,
+before a rule forgets it or mixes it with the prior. On a first trial it is the prior.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from surprise_ppl.drivers.plan import Plan
+from surprise_ppl.data import fold
 from surprise_ppl.errors import InputError, listed
 
-RESPONSE = "response"
+RESPONSE, PREDICTION, PREVIOUS = "response", "prediction", "previous"
+BEFORE, LAST = "_before", "_last"
+STATISTICS = ("mean", "mode")
+
 type Parameter = Any  # a number, a DataArray to align, or a prior
 type Arrays = Mapping[str, Any]
+type Timing = Literal["before", "after"]
+type ReadoutChoice = str | Callable[..., Any]
 
 
-class Observer(NamedTuple):
-    """What a response model may know of the observer."""
+class ObserverInfo(NamedTuple):
+    """All that a response model knows about the observer."""
 
-    plan: Plan
-    outputs: Collection[str]  # all that it could compute
-    columns: Collection[str]  # of the data, and the arguments that they feed
-    chosen: tuple[str, ...]  # the arguments that hold the response
-    chooses: bool  # the response decides what is observed
-    drifts: bool  # the belief changes between trials
+    outputs: Collection[str]  # the outputs that it can compute
+    columns: Collection[str]  # the data's columns, and the arguments that they feed
+    latents: tuple[str, ...]  # the names of its latent sites
+    by_previous: Collection[str]  # the latent sites that have a row for each previous outcome
+    probabilities: Collection[str]  # the outputs that are probabilities
     periods: Mapping[str, float]  # a full turn, for each output that is an angle
+    drifts: bool  # whether the belief changes between trials
+    outcomes: Collection[str]  # the arguments that hold the outcome
     outcome_sd: float
     outcome_labels: list[Any] | None
+    classes: int | None  # the number of possible outcomes, if they are classes
+    conditions: Collection[str]  # the arguments on which the outcome's distribution depends
+    covariates: tuple[str, ...]  # the other arguments that take one number from the data on each trial
+    indices: Collection[str]  # the covariates that could select an element of a latent site
+    unfed_index: str | None  # an argument that looks like an index, but that no column feeds
+    chosen: tuple[str, ...] = ()  # the arguments that hold the response
+    chooses: bool = False  # whether the response decides what is observed
 
 
 class Levels(NamedTuple):
-    """The labels of a column, in order."""
+    """A column's labels in order: all of them, and those that occur on a trial with a response."""
 
     declared: list[Any]
-    present: list[Any]  # on the trials that have a response
-
-
-class Pilot(NamedTuple):
-    """One run at typical values, from which defaults take their scale."""
-
-    inputs: Arrays
-    input_labels: Mapping[str, list[Any]]  # of the inputs whose values 0, 1, … stand for labels
-    responses: np.ndarray  # NaN wherever the response or an input is missing
-    previous: np.ndarray  # the latest earlier response of the sequence, or NaN
-    labels: list[Any] | None  # what the responses 0, 1, … stand for
-
-    @property
-    def given(self) -> np.ndarray:
-        return self.responses[~np.isnan(self.responses)]
-
-    def require_numbers(self, owner: object) -> None:
-        if self.labels is not None:
-            raise InputError(
-                f"{type(owner).__name__} needs numbers, but the responses are {listed(self.labels)}."
-            )
-
-    def require_responses(self, name: str) -> None:
-        if not self.given.size:
-            raise InputError(f"There are no responses to take the scale of `{name}` from. Give it a value.")
+    present: list[Any]
 
 
 class RangeError(InputError):
-    """Responses that the model can't have made. The caller adds the place of the first."""
+    """Some responses are impossible under the model. The caller adds the place of the first."""
 
     def __init__(self, requirement: str, flags: np.ndarray) -> None:
         super().__init__(requirement)
         self.flags = flags
 
 
-def require_range(pilot: Pilot, allowed: np.ndarray, requirement: str) -> None:
-    if (outside := ~allowed & ~np.isnan(pilot.responses)).any():
-        raise RangeError(requirement, outside)
+class Pilot(NamedTuple):
+    """The responses, and the inputs from one run at the priors' medians. Defaults are scaled to these."""
+
+    inputs: Arrays
+    responses: np.ndarray  # NaN wherever the response or an input is missing
+    previous: np.ndarray  # the latest earlier response of the sequence, or NaN
+    labels: list[Any] | None  # the labels for which the responses 0, 1, … stand
+
+    @property
+    def given(self) -> np.ndarray:
+        return self.responses[~np.isnan(self.responses)]
+
+    def require_numbers(self, owner: str) -> None:
+        if self.labels is not None:
+            raise InputError(f"{owner} needs numbers, but the responses are {listed(self.labels)}.")
+
+    def require_responses(self, name: str) -> None:
+        if not self.given.size:
+            raise InputError(f"There are no responses to take the scale of `{name}` from. Give it a value.")
+
+    def require_range(self, allowed: np.ndarray, requirement: str) -> None:
+        if (outside := ~allowed & ~np.isnan(self.responses)).any():
+            raise RangeError(requirement, outside)
 
 
-class Score(IntEnum):
-    """What a response's likelihood is. Only likelihoods of one kind can be compared."""
+class Kind(IntEnum):
+    """The kind of a response's likelihood. Only likelihoods of one kind can be compared."""
 
     DENSITY = 0
     MASS = 1
-    SPIKE = 2  # a density that is narrower than the responses are precise, so its height is arbitrary
+    SPIKE = 2  # a density narrower than the responses' precision, whose height is therefore arbitrary
 
 
-class Scorer(Protocol):
-    """A response model's arithmetic. It is hashable, and holds no arrays."""
+class Scorer:
+    """A response model's likelihood and sampler. A subclass is hashable, so that it is compiled once."""
 
-    @property
-    def discrete(self) -> bool:
-        """Whether responses are whole numbers."""
+    discrete = False
 
-    def prepared(self, responses: np.ndarray, previous: np.ndarray) -> Any:
-        """What `log_density` needs of the responses, which hold no NaN."""
+    def prepare(self, responses: np.ndarray, previous: np.ndarray) -> Any:
+        """Compute once what `log_density` needs of the responses, which hold no NaN."""
+        return responses
+
+    def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
+        raise NotImplementedError
+
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
+        raise NotImplementedError
 
     def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
-        """The `Score` that `log_density` gives each of the pilot's responses."""
-
-    def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array: ...
-
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array: ...
+        """Return the `Kind` of likelihood that each response has."""
+        return np.full(pilot.responses.shape, Kind.MASS if self.discrete else Kind.DENSITY)
 
 
 class Response:
-    """A subclass is a frozen dataclass."""
+    """The base class of response models, each of which is a frozen dataclass."""
 
-    @property
-    def centres_inputs(self) -> bool:
-        """Whether it is given each input less the mean over the subject's responses."""
-        return False
-
-    def with_levels(self, levels_of: Callable[[str], Levels | None]) -> Self:
-        """With the parameters that columns of labels call for. `levels_of` gives None for other names."""
-        return self
-
-    @property
-    def indicators(self) -> Mapping[str, tuple[str, Any]]:
-        """The inputs that are 1 where a column has a certain label and 0 elsewhere, with those two."""
-        return {}
-
-    def inputs(self, observer: Observer) -> tuple[str, ...]:
-        """The observer's outputs and the data's columns that it reads."""
-        raise NotImplementedError
-
-    def settled(self, observer: Observer, pilot: Pilot) -> Self:
-        """With every default filled in, once the responses are found to be in range."""
-        raise NotImplementedError
+    centre = False  # whether each input has its mean over the subject's responses subtracted
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        """None stands for a default that is yet to be filled in."""
+        """The parameters by name. None stands for a default that `resolve` fills in."""
         raise NotImplementedError
+
+    @property
+    def indicators(self) -> Mapping[str, tuple[str, Any]]:
+        """The column and the label of each input that is 1 where that column has that label, and else 0."""
+        return {}
 
     def with_parameters(self, values: Mapping[str, Parameter]) -> Self:
+        return replace(self, **values)  # type: ignore[type-var]
+
+    def with_levels(self, levels_of: Callable[[str], Levels | None]) -> Self:
+        """Add the parameters that columns of labels need. `levels_of` gives None for any other name."""
+        return self
+
+    def inputs(self, observer: ObserverInfo) -> tuple[str, ...]:
+        """Name the outputs and columns that the model reads."""
         raise NotImplementedError
 
-    def scorer(self, observer: Observer, pilot: Pilot) -> Scorer:
-        """Only a settled model is asked."""
+    def resolve(self, observer: ObserverInfo, pilot: Pilot) -> tuple[Self, Scorer]:
+        """Check the responses, and return the model with its defaults filled in, and its scorer."""
         raise NotImplementedError
+
+    def _require_within(self, low: float, high: float, *names: str) -> None:
+        """Check fixed values and priors' supports. A parameter with no upper limit must exceed the lower."""
+        span = f"above {low:g}" if np.isinf(high) else f"from {low:g} to {high:g}"
+        for name in names:
+            value, must = getattr(self, name), f"{type(self).__name__}'s {name} must be"
+            if isinstance(value, dist.Distribution):
+                if limits(value)[0] < low or limits(value)[1] > high:
+                    kind = type(value).__name__
+                    raise InputError(f"{must} {span}, but its prior, a {kind}, allows other values.")
+            elif value is not None:
+                values, above = np.asarray(value), np.greater if np.isinf(high) else np.greater_equal
+                if values.dtype.kind not in "iuf" or not np.all(above(values, low) & (values <= high)):
+                    raise InputError(f"{must} a prior or a number {span}, not {value!r}.")
 
 
 def logit_normal(median: float, sd: float) -> dist.Distribution:
@@ -152,22 +179,116 @@ def limits(prior: dist.Distribution) -> tuple[float, float]:
     return float(np.min(low)), float(np.max(high))
 
 
-def require_within(owner: object, name: str, value: Parameter, low: float, high: float) -> None:
-    """For a fixed value, or a prior's support. A parameter with no upper limit must exceed the lower."""
-    if value is None:
-        return
-    span = f"above {low:g}" if np.isinf(high) else f"from {low:g} to {high:g}"
-    if isinstance(value, dist.Distribution):
-        if limits(value)[0] < low or limits(value)[1] > high:
+def outputs_behind(name: str, available: Collection[str]) -> tuple[str, ...]:
+    """Name the outputs from which an input is made. A column has none."""
+    if name in available:
+        return (name,)
+    stem = name.removesuffix(LAST)
+    return (stem, stem + BEFORE) if name.endswith(LAST) and stem + BEFORE in available else ()
+
+
+def inputs_from(outputs: Arrays, names: Iterable[str]) -> dict[str, Any]:
+    """Make those of the named inputs that come from the observer's outputs."""
+    inputs = {}
+    for name in names:
+        match [outputs[source] for source in outputs_behind(name, outputs)]:
+            case [values]:
+                inputs[name] = values
+            case [after, before]:
+                inputs[name] = after.__array_namespace__().concat([before[:, :1], after[:, :-1]], axis=1)
+    return inputs
+
+
+def arguments_to_fill(function: Callable[..., Any], observer: ObserverInfo) -> tuple[str, ...]:
+    """Name the arguments to fill by name. One keeps its default only if no output or column has its name."""
+    columns, bound = set(map(fold, observer.columns)), getattr(function, "keywords", {})
+    return tuple(
+        name
+        for name, p in inspect.signature(function).parameters.items()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and name not in bound
+        and (p.default is p.empty or outputs_behind(name, observer.outputs) or fold(name) in columns)
+    )
+
+
+class Readout(NamedTuple):
+    """The value that a response expresses: a single input, or a function of one trial's inputs."""
+
+    inputs: tuple[str, ...]
+    function: Callable[..., Any] | None = None
+    arguments: tuple[str, ...] = ()  # the function's name for each input
+
+    @classmethod
+    def of(cls, choice: ReadoutChoice, suffix: str, observer: ObserverInfo) -> Readout:
+        """The `suffix` of the belief to read is `BEFORE`, `LAST`, or empty for that after the outcome."""
+        if callable(choice):
+            arguments = arguments_to_fill(choice, observer)
+            inputs = tuple(_timed(name, suffix, observer) for name in arguments)
+            for argument, name in zip(arguments, inputs, strict=True):
+                if name != argument and argument + BEFORE in arguments:
+                    raise _needs_outcome(f"{argument!r} as well as {argument + BEFORE!r}")
+            return cls(inputs, choice, arguments)
+        if choice == PREDICTION and not suffix:
             raise InputError(
-                f"{type(owner).__name__}'s {name} must be {span}, but its prior, a {type(value).__name__}, "
-                "allows other values."
+                'readout="prediction" is made before the trial\'s outcome, but timing="after" follows it. '
+                'Use readout="mean" for the belief after the outcome, or timing="before".'
             )
-        return
-    values = np.asarray(value)
-    if values.dtype.kind not in "iuf" or not np.all(
-        (values > low if np.isinf(high) else values >= low) & (values <= high)
-    ):
+        if choice not in STATISTICS:
+            return cls((_timed(choice, suffix, observer),))
+        if len(observer.latents) > 1 and "mean" not in observer.latents:
+            raise InputError(
+                f"The observer learns about {listed(observer.latents)}. Say which one is reported, "
+                f'as in readout="{observer.latents[0]}_mean".'
+            )
+        site = "mean" if "mean" in observer.latents else observer.latents[0]
+        name = f"{site}_{choice}{suffix}"
+        if site in observer.by_previous and suffix:
+            return cls((name, PREVIOUS), _row, ("table", PREVIOUS))
+        return cls((name,))
+
+    def __call__(self, inputs: Arrays) -> Array:
+        values, function = [inputs[name] for name in self.inputs], self.function
+        if function is None:
+            return jnp.asarray(values[0])
+        by_name = dict(zip(self.arguments, values, strict=True))
+        return jax.vmap(jax.vmap(lambda trial: jnp.asarray(function(**trial), float)))(by_name)
+
+    def shape(self, pilot: Pilot) -> tuple[int, ...]:
+        """Return the shape of one trial's value."""
+        return jax.eval_shape(lambda inputs: self(inputs), dict(pilot.inputs)).shape[2:]
+
+    def is_probability(self, observer: ObserverInfo) -> bool:
+        stem = self.inputs[0].removesuffix(BEFORE).removesuffix(LAST)
+        return self.function in (None, _row) and stem in observer.probabilities
+
+
+def require_readout(choice: object) -> None:
+    if not (isinstance(choice, str) or callable(choice)):
         raise InputError(
-            f"{type(owner).__name__}'s {name} must be a prior or a number {span}, not {value!r}."
+            f'`readout` must be "mean", "mode", an output, or a function of outputs, not {choice!r}.'
         )
+
+
+def _timed(name: str, suffix: str, observer: ObserverInfo) -> str:
+    """Name the input that `name` means at the time of the response. It may use nothing that comes later."""
+    predicts_choice = name == PREDICTION and set(observer.chosen) & set(observer.conditions)
+    if predicts_choice or fold(name) in map(fold, (RESPONSE, *observer.chosen)):
+        raise InputError(f"The readout can't use {name!r}, which depends on the response that it explains.")
+    if not suffix or name == PREDICTION or name.endswith(BEFORE):
+        return name
+    if name + BEFORE in observer.outputs:
+        return name + suffix
+    if name in observer.outputs or fold(name) in map(fold, observer.outcomes):
+        raise _needs_outcome(repr(name))
+    return name
+
+
+def _needs_outcome(names: str) -> InputError:
+    return InputError(
+        f"The response comes before its trial's outcome, so its readout can't use {names}, which needs that "
+        'outcome. If the response follows the outcome, use Estimate(timing="after") or Custom.'
+    )
+
+
+def _row(table: Array, previous: Array) -> Array:
+    return table[previous.astype(int)]

@@ -1,27 +1,29 @@
-"""A choice among outcomes or arms."""
+"""Softmax choices, and the test of whether people choose among a bandit's arms or predict the outcome.
+
+An argument that indexes a latent site may be the chosen arm, or a cue after which people predict the outcome.
+It is the arm if it equals the response, and a cue if it is unrelated to the response. In between, the data
+can't tell the two apart, so `Choice` must be told.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
+from scipy.optimize import linear_sum_assignment
 
-from surprise_ppl.drivers.categories import count_classes
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.responses import base
-from surprise_ppl.responses.base import Arrays, Observer, Parameter, Pilot, Response, Score
-from surprise_ppl.responses.readouts import (
-    BEFORE,
-    PREDICTION,
-    Readout,
-    ReadoutChoice,
-    is_probability,
-    require_readout,
-)
+from surprise_ppl.responses.base import RESPONSE, Arrays, ObserverInfo, Parameter, Pilot, Readout, Response
+from surprise_ppl.responses.custom import Custom
+
+_NEARLY_ALL = 0.9  # a share of the responses
+_CLEAR_KAPPA, _CLEAR_Z = 0.4, 5.0  # Agreement is clear if Cohen's kappa, or its z-score, exceeds these.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,40 +41,40 @@ class Choice(Response):
             By default they are if the response feeds, or equals, one of the observer's arguments.
     """
 
-    readout: ReadoutChoice = "mean"
+    readout: base.ReadoutChoice = "mean"
     inverse_temperature: Parameter = None
     lapse: Parameter = None
     arms: bool | None = None
 
     def __post_init__(self) -> None:
-        require_readout(self.readout)
-        base.require_within(self, "inverse_temperature", self.inverse_temperature, 0, math.inf)
-        base.require_within(self, "lapse", self.lapse, 0, 1)
-
-    def _readout(self, observer: Observer) -> Readout:
-        if self.readout in ("mean", "mode") and not (observer.chooses if self.arms is None else self.arms):
-            if count_classes(observer.plan) is None:
-                raise InputError(
-                    "The observer's outcomes are not classes, so there is nothing to choose among. For a "
-                    "bandit give arms=True, and otherwise a `readout` that returns each option's value."
-                )
-            if self.readout == "mean":
-                return Readout((PREDICTION,))
-        return Readout.of(self.readout, BEFORE, observer)
-
-    def inputs(self, observer: Observer) -> tuple[str, ...]:
-        return self._readout(observer).inputs
+        base.require_readout(self.readout)
+        self._require_within(0, math.inf, "inverse_temperature")
+        self._require_within(0, 1, "lapse")
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         return {"inverse_temperature": self.inverse_temperature, "lapse": self.lapse}
 
-    def with_parameters(self, values: Mapping[str, Parameter]) -> Self:
-        return replace(self, **values)
+    def _has_arms(self, observer: ObserverInfo) -> bool:
+        return observer.chooses if self.arms is None else self.arms
 
-    def settled(self, observer: Observer, pilot: Pilot) -> Self:
-        readout, arms = self._readout(observer), observer.chooses if self.arms is None else self.arms
-        shape = readout.checked_shape(pilot)
+    def _readout(self, observer: ObserverInfo) -> Readout:
+        if self.readout in base.STATISTICS and not self._has_arms(observer):
+            if observer.classes is None:
+                raise InputError(
+                    "The observer's outcomes are not classes, so there is nothing to choose among. For a "
+                    "bandit give arms=True, and otherwise a `readout` that returns each option's value."
+                )
+            if self.readout == "mean":
+                return Readout((base.PREDICTION,))
+        return Readout.of(self.readout, base.BEFORE, observer)
+
+    def inputs(self, observer: ObserverInfo) -> tuple[str, ...]:
+        return self._readout(observer).inputs
+
+    def resolve(self, observer: ObserverInfo, pilot: Pilot) -> tuple[Self, base.Scorer]:
+        readout, arms = self._readout(observer), self._has_arms(observer)
+        shape = readout.shape(pilot)
         if len(shape) > 1 or (arms and not shape and not callable(self.readout)):
             raise InputError(
                 f"A choice needs one value for each option, but {readout.inputs[0]} has shape {shape}. "
@@ -84,36 +86,23 @@ class Choice(Response):
                 f"{listed(observer.outcome_labels or ()) or 'numbers'}. Make them match with `recode`."
             )
         options = shape[0] if shape else 2
-        base.require_range(
-            pilot,
+        pilot.require_range(
             np.isin(pilot.responses, np.arange(options)),
             f"A choice among {options} options must be a whole number from 0 to {options - 1}",
         )
-        unit = 1.0 if not arms or is_probability(readout, observer) else 2 * observer.outcome_sd
-        defaults = {
-            "inverse_temperature": base.log_normal(5 / unit, 1.25),
-            "lapse": base.logit_normal(0.03, 1),
-        }
-        settled = replace(self, arms=arms)
-        return settled.with_parameters({n: defaults[n] for n, v in self.parameters.items() if v is None})
-
-    def scorer(self, observer: Observer, pilot: Pilot) -> _Scorer:
-        return _Scorer(self._readout(observer))
+        unit = 1.0 if not arms or readout.is_probability(observer) else 2 * observer.outcome_sd
+        priors = {"inverse_temperature": base.log_normal(5 / unit, 1.25), "lapse": base.logit_normal(0.03, 1)}
+        defaults = {name: priors[name] for name, value in self.parameters.items() if value is None}
+        return replace(self, arms=arms).with_parameters(defaults), _Softmax(readout)
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class _Softmax(base.Scorer):
     readout: Readout
-    discrete: ClassVar[bool] = True
-
-    def prepared(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        return responses
-
-    def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
-        return np.full(pilot.responses.shape, Score.MASS)
+    discrete = True
 
     def _probabilities(self, inputs: Arrays, parameters: Arrays) -> Array:
-        """With the options on the first axis."""
+        """Return each option's probability, with the options on the first axis."""
         values, lapse = self.readout(inputs), parameters["lapse"]
         values = jnp.stack([1 - values, values]) if values.ndim == 2 else jnp.moveaxis(values, -1, 0)
         shares = jax.nn.softmax(parameters["inverse_temperature"] * values, axis=0)
@@ -125,3 +114,91 @@ class _Scorer:
 
     def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
         return jax.random.categorical(key, jnp.log(self._probabilities(inputs, parameters)), 0).astype(float)
+
+
+class Arm(NamedTuple):
+    """An argument of the observer that follows the response, as a bandit's arm does."""
+
+    argument: str
+    agreement: float = 1.0  # the share of responses that it equals
+    recoded: bool = False  # whether it follows them only after the options are renamed
+
+
+def find_arms(
+    response: Response,
+    observer: ObserverInfo,
+    trials: pd.DataFrame,
+    subjects: np.ndarray,
+    place: Callable[[np.ndarray], str],
+) -> list[Arm]:
+    """Find the covariates that hold the response, and refuse a `Choice` that could mean two things.
+
+    `trials` has the response and each covariate, as they were given. `subjects` numbers each row's subject,
+    and `place` describes where flagged rows are.
+    """
+    found = [arm for name in observer.covariates if (arm := _arm(name, response, observer, trials, subjects))]
+    if exact := [arm for arm in found if arm.agreement == 1]:
+        return exact
+    undecided = isinstance(response, Choice) and response.arms is None
+    if not found:
+        if undecided and observer.unfed_index:
+            raise _not_linked(observer.unfed_index, "is 0 on every trial, since no column feeds it")
+        return []
+    arm = max(found, key=lambda arm: (not arm.recoded, arm.agreement))
+    name, responses = arm.argument, trials[RESPONSE]
+    if isinstance(response, Choice) and arm.recoded:
+        raise _not_linked(name, "follows the response, but is coded differently")
+    if undecided and set(responses.dropna()) <= set(observer.outcome_labels or range(observer.classes or 0)):
+        differs = (trials[name] != responses) & trials[name].notna() & responses.notna()
+        raise InputError(
+            f"The observer's argument {name!r} follows the response, but differs from it at "
+            f"{place(differs.to_numpy())}. If people choose among arms, give Choice(arms=True): the response "
+            f"is scored, and {name!r} is learnt about. If {name!r} is a cue and people predict the outcome, "
+            "give Choice(arms=False)."
+        )
+    return [arm]
+
+
+def _arm(
+    name: str, response: Response, observer: ObserverInfo, trials: pd.DataFrame, subjects: np.ndarray
+) -> Arm | None:
+    """Test whether one covariate agrees with the responses, exactly or beyond chance."""
+    both = (trials[name].notna() & trials[RESPONSE].notna()).to_numpy()
+    if not both.any():
+        return None
+    values, responses = trials[name][both], trials[RESPONSE][both]
+    agreement, options, given = float((values == responses).mean()), set(values), set(responses)
+    arm, is_index = Arm(name, agreement), name in observer.indices
+    if agreement == 1 or (agreement >= _NEARLY_ALL and (is_index or len(options) > 1)):
+        return arm
+    # The responses may take one more value than the covariate, since it may be the code of a missed trial.
+    if not (is_index and isinstance(response, Choice | Custom)) or len(given) > len(options) + 1:
+        return None
+    declared = isinstance(response, Choice) and response.arms
+    if not declared and given <= set(observer.outcome_labels or ()) and not given <= options:
+        return None
+    chance = values.value_counts(normalize=True).mul(responses.value_counts(normalize=True)).sum()
+    if agreement - chance > (1 - chance) * min(_CLEAR_KAPPA, _CLEAR_Z / math.sqrt(len(values))):
+        return arm
+    if _agrees_when_recoded(subjects[both], pd.factorize(values)[0], pd.factorize(responses)[0]):
+        return arm._replace(recoded=True)
+    return arm if declared and given <= options else None
+
+
+def _agrees_when_recoded(subjects: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+    """Test Cohen's kappa under each subject's best pairing of the two sets of codes."""
+    tables = np.zeros((subjects.max() + 1, first.max() + 1, second.max() + 1))
+    np.add.at(tables, (subjects, first, second), 1)
+    agreed = expected = 0.0
+    for table in tables[np.unique(subjects)]:
+        rows, columns = linear_sum_assignment(table, maximize=True)
+        agreed += table[rows, columns].sum()
+        expected += table.sum(axis=1)[rows] @ table.sum(axis=0)[columns] / table.sum()
+    return agreed - expected > _CLEAR_KAPPA * (len(subjects) - expected)
+
+
+def _not_linked(argument: str, cause: str) -> InputError:
+    return InputError(
+        f"The observer's argument {argument!r} {cause}. For a bandit, map both it and {RESPONSE!r} to the "
+        "column of choices. If people predict the outcome, give Choice(arms=False)."
+    )

@@ -1,12 +1,23 @@
 """Small data sets, and the textbook models that they come from, in NumPy."""
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import xarray as xr
 
+import surprise_ppl as sp
+from surprise_ppl.fitting.likelihood import Behaviour
+from surprise_ppl.fitting.observer import Candidate, Options
+
 NOISE = 5.0
 DIMS = ("subject", "run", "trial")
+X = np.array([4.0, -2.0, 9.0, np.nan, 7.0, 1.0])
+COINS = np.array([1, 1, 0, 1, 1, 0])
+HEADS = np.cumsum(COINS)
+HALF = sp.rules.Delta(0.5)
+REPORTS = np.linspace(-3, 5, 6)
+GAUSSIAN = {"noise": 2.0, "degrees": np.inf}
 
 
 def tracker(x=None):
@@ -38,3 +49,16 @@ def reports(rates, trials=30, noise=3.0, seed=0):
     response = delta_rule(x, rates) + rng.normal(0, noise, x.shape)
     coords = {"subject": [f"s{n}" for n in range(len(x))], "run": 1 + np.arange(x.shape[1])}
     return xr.Dataset({"x": (DIMS, x), "response": (DIMS, response)}, coords)
+
+
+def checked(model, data, response, rule=HALF, params=None):
+    candidate = Candidate(model, rule, params or {}, response)
+    return Behaviour(candidate, candidate.read(data, None), Options(by=None))
+
+
+def scored(*arguments, **options):
+    """The package's log-likelihood of each response of one sequence, with every parameter fixed."""
+    with jax.enable_x64(True):
+        found = checked(*arguments, **options)
+        density = jax.jit(found.scorer.log_density)(found.pilot.inputs, found.fixed, found.prepared)
+        return np.where(found.scored, density, np.nan)[0]

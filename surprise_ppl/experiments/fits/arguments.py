@@ -14,7 +14,7 @@ from surprise_ppl.experiments.groups import CONF, call_target, require_known
 from surprise_ppl.experiments.study.models import load_model
 from surprise_ppl.experiments.study.priors import with_priors
 from surprise_ppl.experiments.study.study import Study
-from surprise_ppl.fitting.candidate import Candidate
+from surprise_ppl.fitting.observer import Candidate
 
 _RESPONSES = {"estimate": responses.Estimate, "choice": responses.Choice, "linear": responses.Linear}
 

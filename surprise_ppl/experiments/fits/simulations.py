@@ -11,8 +11,8 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.saving import Writer
 from surprise_ppl.experiments.study.study import Study
-from surprise_ppl.fitting.candidate import Candidate
-from surprise_ppl.fitting.learning_rates import learning_rates
+from surprise_ppl.fitting.model_checks import learning_rates
+from surprise_ppl.fitting.observer import Candidate
 from surprise_ppl.fitting.simulate import simulate
 from surprise_ppl.responses import Choice, Estimate
 

@@ -49,7 +49,7 @@ def run(
     scored, mixing, estimates, parameters = {}, {}, {}, {}
     for name, candidate in candidates.items():  # of each fit, which may be large, only summaries are kept
         with stages(f"{name}: ") as progress, warnings.catch_warnings(action="ignore", category=DrawsWarning):
-            own = candidate.own_share(options, candidates.values())
+            own = candidate.own_options(options, candidates.values())
             result = fit(data=study.data, **vars(candidate), **own, progress=progress)
         with terminal.working(f"{name}: Cross-validating"):
             scored[name], parameters[name] = scores(result, leave_out), summary_of(result)

@@ -10,7 +10,7 @@ from surprise_ppl.experiments.runs import load
 from surprise_ppl.experiments.study.models import load_model
 from surprise_ppl.experiments.study.priors import with_priors
 from surprise_ppl.experiments.study.study import Study
-from surprise_ppl.fitting.recover import recover
+from surprise_ppl.fitting.model_checks import recover
 
 
 def run(
@@ -51,8 +51,8 @@ def run(
     tables, notes = {"subjects.tsv": subject_values}, []
     if "confusion" in result:
         tables["confusion.tsv"] = result["confusion"].to_dataset("winner").to_dataframe().reset_index()
-        own_shares = (f"{name} {result['confusion'].loc[name, name].item():.0%}" for name in candidates)
-        notes.append(f"Subjects best predicted by the model that made them: {', '.join(own_shares)}.")
+        own_optionss = (f"{name} {result['confusion'].loc[name, name].item():.0%}" for name in candidates)
+        notes.append(f"Subjects best predicted by the model that made them: {', '.join(own_optionss)}.")
     drawn = {"recovery.png": lambda path: plot.plot_recovery(result, path=path)}
     return Outcome(result, summary, summary, notes, drawn, tables)
 

@@ -9,7 +9,7 @@ import jax
 import numpyro.distributions as dist
 
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.fitting.priors import Prior
+from surprise_ppl.fitting.population import Prior
 
 _PRIOR = re.compile(r"\s*([A-Z]\w*)\s*\(.*", re.DOTALL)
 

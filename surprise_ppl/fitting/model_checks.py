@@ -1,29 +1,34 @@
-"""`recover`: whether fits find the parameters, and the model, that made simulated data."""
+"""Checks of a model by simulation.
+
+`recover` tests whether fits find the parameters, and the model, that made simulated data. `learning_rates`
+is a posterior predictive check: it measures how far people, and simulated models, move towards each outcome.
+"""
 
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from surprise_ppl.engines.model.reading import Model
+from surprise_ppl.checks import ARGUMENT
+from surprise_ppl.data import encode
+from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.fitting.behaviour import Options, read_data
-from surprise_ppl.fitting.candidate import Candidate
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
-from surprise_ppl.fitting.environment import Environment
+from surprise_ppl.fitting.design_matrix import SUBJECT
 from surprise_ppl.fitting.fit import fit
-from surprise_ppl.fitting.naming import SAMPLE_DIMS
-from surprise_ppl.fitting.sheet import SUBJECT
-from surprise_ppl.fitting.simulate import TRUE, Truth, simulate, true_values
+from surprise_ppl.fitting.observer import Candidate, Model, Rule
+from surprise_ppl.fitting.posterior import SAMPLE_DIMS
+from surprise_ppl.fitting.simulate import TRUE, Environment, Truth, require_parameters, simulate, true_values
 from surprise_ppl.fitting.threads import Progress, silent
-from surprise_ppl.responses import Response
-from surprise_ppl.rules import Rule
+from surprise_ppl.responses.base import RESPONSE, Response, Timing
 from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning, voiced
 
 _PARTS = ("model", "rule", "params", "response")
-_SHARED_WITH_SIMULATE = ("by", "engine", "reference")
+_ERROR_QUANTILES = (0, 0.2, 0.4, 0.6, 0.75, 0.85, 0.92, 0.97, 1)
+_MOST_TRIALS_SINCE_CHANGE = 10
 
 
 def recover(
@@ -61,11 +66,12 @@ def recover(
         raise InputError(
             "`recover` takes no `effects`. Simulate them with DataArrays in sp.simulate, and fit that."
         )
-    candidates, report = _candidates(model, rule, params, response), progress or silent
-    options = Options(fitting.get("by", SUBJECT), "auto", "flat", seed)
-    candidates = {name: c.for_data(read_data(c, data, options)) for name, c in candidates.items()}
+    by, report = fitting.get("by", SUBJECT), progress or silent
+    candidates = {
+        n: c.for_data(c.read(data, by)) for n, c in _candidates(model, rule, params, response).items()
+    }
     truths = _truths(truth, candidates)
-    shared = {name: value for name, value in fitting.items() if name in _SHARED_WITH_SIMULATE}
+    shared = {name: value for name, value in fitting.items() if name in ("by", "engine", "reference")}
     shared |= {"subjects": subjects, "environment": environment}
     found, wins, doubts = [], [], []
     for number, (source, candidate) in enumerate(candidates.items()):
@@ -78,12 +84,12 @@ def recover(
                 result = fit(
                     data=simulated,
                     **vars(other),
-                    **other.own_share(fitting, candidates.values()),
+                    **other.own_options(fitting, candidates.values()),
                     seed=seed,
                     progress=lambda stage, *steps, title=title: report(f"{title}: {stage.lower()}", *steps),
                 )
             if name == source:
-                found.append(_parameters(result, simulated, interval))
+                found.append(_accuracy(result, simulated, interval))
                 doubts += [f"{title}: {doubt}" for doubt in result.attrs["warnings"].splitlines()]
             if len(candidates) > 1:
                 scored[name] = scores(result)
@@ -96,9 +102,7 @@ def recover(
     recovery["scale"] = recovery["scale"].fillna("").astype(str)
     if wins:
         recovery["confusion"] = xr.DataArray(wins, {MODEL: list(candidates), "winner": list(candidates)})
-    return recovery.assign_attrs(
-        interval=interval, by=fitting.get("by") or "subject", warnings=voiced(doubts)
-    )
+    return recovery.assign_attrs(interval=interval, by=by or SUBJECT, warnings=voiced(doubts))
 
 
 def _candidates(model: Model, rule: Any, params: Any, response: Response) -> dict[str, Candidate]:
@@ -113,11 +117,11 @@ def _candidates(model: Model, rule: Any, params: Any, response: Response) -> dic
 
 
 def _truths(truth: Truth | None, candidates: Mapping[str, Candidate]) -> dict[str, dict[str, Any]]:
+    """Return each candidate's true values: those given for all candidates, and then its own."""
     given = true_values(truth)
     common = {name: value for name, value in given.items() if name not in candidates}
-    known = {name for candidate in candidates.values() for name in candidate.addresses}
-    for name in set() if isinstance(truth, xr.DataTree) else common.keys() - known:
-        raise InputError(f"`truth` has {name!r}, which is not a parameter. {suggest(name, sorted(known))}")
+    if not isinstance(truth, xr.DataTree):
+        require_parameters(common, {n: a for c in candidates.values() for n, a in c.addresses.items()})
     truths = {}
     for name, candidate in candidates.items():
         own = true_values(given.get(name))
@@ -127,14 +131,14 @@ def _truths(truth: Truth | None, candidates: Mapping[str, Candidate]) -> dict[st
     return truths
 
 
-def _parameters(result: xr.DataTree, simulated: xr.Dataset, interval: float) -> xr.Dataset:
+def _accuracy(result: xr.DataTree, simulated: xr.Dataset, interval: float) -> xr.Dataset:
+    """Compare each parameter's estimates and intervals with its true values."""
     by, parts = result.attrs["by"], {}
     for name, estimate in result["estimates"].data_vars.items():
         if f"{TRUE}{name}" not in simulated:
             continue
-        lower, upper = result["posterior"][str(name)].quantile(
-            [0.5 - interval / 2, 0.5 + interval / 2], SAMPLE_DIMS
-        )
+        quantiles = [0.5 - interval / 2, 0.5 + interval / 2]
+        lower, upper = result["posterior"][str(name)].quantile(quantiles, SAMPLE_DIMS)
         values = {"truth": simulated[f"{TRUE}{name}"], "estimate": estimate, "lower": lower, "upper": upper}
         part = xr.Dataset({key: value.reset_coords(drop=True) for key, value in values.items()})
         part = part.broadcast_like(simulated[by].reset_coords(drop=True))
@@ -150,10 +154,83 @@ def _parameters(result: xr.DataTree, simulated: xr.Dataset, interval: float) -> 
     return xr.concat(parts.values(), "parameter").assign_coords(parameter=list(parts)).drop_attrs()
 
 
-def _unconstrained(values: xr.DataArray, described: Mapping[str, Any]) -> np.ndarray:
-    if described["scale"] == "plain":
+def _unconstrained(values: xr.DataArray, attrs: Mapping[str, Any]) -> np.ndarray:
+    if attrs["scale"] == "plain":
         return values.values
-    low, high = described["limits"]
+    low, high = attrs["limits"]
     with np.errstate(divide="ignore", invalid="ignore"):
         above, below = np.log(values.values - low), np.log(high - values.values)
     return np.where(np.isfinite(low), above, 0) - np.where(np.isfinite(high), below, 0)
+
+
+def learning_rates(
+    sources: Mapping[str, xr.Dataset],
+    *,
+    timing: Timing,
+    outcome: str = "x",
+    change: str | None = None,
+    period: float | None = None,
+    by: str = "subject",
+) -> xr.Dataset:
+    """The slope of a report's change on its error, by the error's size and by trials since a change.
+
+    Slopes pass through the origin, and are found for each subject and then averaged. Noise in a report raises
+    them, so set people beside `simulate`'s responses, which have that noise too.
+
+    Args:
+        sources: Data sets with a `response`, by name. The first sets the bins of the error's size.
+        timing: Whether reports are made "before" or "after" their trial's outcome.
+        change: A column that is true on the first trial after each change.
+        period: A full turn, if outcomes and reports are angles.
+    """
+    ARGUMENT.one_of(("before", "after"), timing=timing)
+    if not (
+        isinstance(sources, Mapping) and sources and all(isinstance(s, xr.Dataset) for s in sources.values())
+    ):
+        raise InputError('Give Datasets by name, as in {"people": trials, "SMiLe": simulated}.')
+    steps = {name: _updates(data, timing, outcome, change, period, by) for name, data in sources.items()}
+    sizes = next(iter(steps.values()))["error"].abs()
+    edges = np.unique(sizes.quantile(_ERROR_QUANTILES))[1:-1]
+    middles = sizes.groupby(np.digitize(sizes, edges)).median()
+    found = []
+    for table in steps.values():
+        errors = pd.Series(np.digitize(table["error"].abs(), edges), table.index).map(middles)
+        curves = [_curve(table, errors, "error", "by_error")]
+        if change:
+            since = table["since"].where(table["since"] <= _MOST_TRIALS_SINCE_CHANGE)
+            curves.append(_curve(table, since, "since_change", "by_change"))
+        found.append(xr.merge(curves))
+    return xr.concat(found, "source", join="outer").assign_coords(source=list(map(str, sources)))
+
+
+def _updates(
+    data: xr.Dataset, timing: Timing, outcome: str, change: str | None, period: Any, by: str
+) -> pd.DataFrame:
+    """Tabulate each prediction error, the change of report that followed, and trials since a change."""
+    for name in {RESPONSE, outcome, change or outcome} - set(data.variables):
+        raise InputError(f"The data have no column {name!r}. {suggest(name, data.data_vars)}")
+    if by not in (None, SUBJECT, *data.dims, *data.variables):
+        raise InputError(f"The data have no dimension {by!r}. {suggest(by, set(data.dims) - {TRIAL})}")
+    reports, outcomes = (data[n].copy(data=encode(data[n])[0].astype(float)) for n in (RESPONSE, outcome))
+    before, after = (
+        (reports, reports.shift({TRIAL: -1})) if timing == "before" else (reports.shift({TRIAL: 1}), reports)
+    )
+    steps = xr.Dataset({"error": outcomes - before, "update": after - before})
+    if period:
+        steps = (steps + period / 2) % period - period / 2
+    if change:
+        flags = (data[change] == 1).transpose(..., TRIAL)
+        trial = np.arange(flags.sizes[TRIAL])
+        steps["since"] = flags.copy(data=trial - np.fmax.accumulate(np.where(flags, trial, np.nan), axis=-1))
+    frame = steps.reset_coords(drop=True).to_dataframe().reset_index().dropna(subset=["error", "update"])
+    if frame.empty:
+        raise InputError("No two trials in a row have a response, so there is no change to measure.")
+    return frame.assign(subject=frame.get(by, 0))
+
+
+def _curve(steps: pd.DataFrame, bins: pd.Series, dim: str, name: str) -> xr.Dataset:
+    """In each bin, average over subjects the slope Σ error·update / Σ error²."""
+    terms = pd.DataFrame({"product": steps["error"] * steps["update"], "square": steps["error"] ** 2})
+    sums = terms.groupby([bins.rename(dim), steps["subject"]]).sum()
+    slopes = (sums["product"] / sums["square"]).groupby(dim)
+    return xr.Dataset({name: slopes.mean(), f"{name}_se": slopes.sem()})

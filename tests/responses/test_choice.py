@@ -1,3 +1,5 @@
+"""Choices against a softmax in NumPy, and the telling of arms from cues."""
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -8,12 +10,33 @@ from scipy import special
 
 import surprise_ppl as sp
 from surprise_ppl.responses import Choice, Custom
-from tests.fitting.cases import bandit
-from tests.fitting.test_responses import COINS, scored
+from tests.fitting.cases import COINS, bandit, scored
 
 ARMS = np.array([0, 0, 1, 1, 0, 1])
+
+
 MEANS = np.array([[1 / 2, 2 / 3, 3 / 4, 3 / 4, 3 / 4, 4 / 5], [1 / 2, 1 / 2, 1 / 2, 1 / 3, 1 / 2, 1 / 2]])
+
+
 TABLE = pd.DataFrame({"x": COINS, "side": np.array(["right", "left"])[ARMS], "key": ARMS + 1, "code": ARMS})
+
+
+def test_a_choice_of_the_next_label_after_the_previous_one():
+    x = np.array(list("aababb"), object)
+    data = {"x": x, "response": np.array(list("abbaab"), object)}
+    response = Choice(readout="mode", inverse_temperature=2.0, lapse=0.1)
+    density = scored(sp.observers.transitions, data, response, sp.rules.Bayes(), {"classes": 2})
+    modes = np.array([[0.5, 0.5], [1, 0], [0.5, 0.5], [0.5, 0.5], [1, 0]])
+    chosen = (0.9 * special.softmax(2 * modes, axis=1) + 0.05)[range(5), [1, 1, 0, 0, 1]]
+    assert_allclose(density, np.log([np.nan, *chosen]))
+
+
+def test_a_choice_of_arms():
+    arms = np.array([0, 0, 1, 1, 0, 1])
+    data = {"x": COINS, "arm": arms, "response": arms}
+    density = scored(bandit, data, Choice(inverse_temperature=3.0, lapse=0), sp.rules.Bayes())
+    means = np.array([[1 / 2, 2 / 3, 3 / 4, 3 / 4, 3 / 4, 4 / 5], [1 / 2, 1 / 2, 1 / 2, 1 / 3, 1 / 2, 1 / 2]])
+    assert_allclose(density, special.log_softmax(3 * means, axis=0)[arms, range(6)])
 
 
 def densities(columns, categories=None, **options):
@@ -128,3 +151,16 @@ def test_a_choice_cannot_read_itself_and_an_environment_must_pass_it_on():
             response=Choice(arms=True),
             environment=lambda response: {"x": response},
         )
+
+
+@pytest.mark.slow
+def test_choices_of_labels_are_simulated_and_fitted():
+    x = np.random.default_rng(0).choice(["high", "low", "mid"], (100, 600), p=[0.6, 0.3, 0.1]).astype(object)
+    data = xr.Dataset({"x": (("subject", "trial"), x)})
+    options = {"rule": sp.rules.Leaky(dist.Beta(4.0, 2.0)), "response": Choice(), "params": {"classes": 3}}
+    truth = {"retention": 0.7, "inverse_temperature": 8.0, "lapse": 0.1}
+    simulated = sp.simulate(sp.observers.categorical, data, **options, truth=truth)
+    assert set(simulated["response"].values.ravel()) == {"high", "low", "mid"}
+    fit = sp.fit(sp.observers.categorical, simulated, **options, pooling="complete", method="map", draws=200)
+    for name, value in truth.items():
+        assert abs(fit["posterior"][name].mean() - value) < 3 * fit["posterior"][name].std() < 0.7 * value
