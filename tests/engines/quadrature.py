@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from surprise_ppl.rules import Delta, Leaky, SMiLe, VariationalSMiLe
+from surprise_ppl.rules import ChangePoint, Delta, Leaky, SMiLe, VariationalSMiLe
 
 
 def run(nodes, weights, log_prior, log_likelihoods, rule, reference="flat"):
@@ -21,6 +21,8 @@ def run(nodes, weights, log_prior, log_likelihoods, rule, reference="flat"):
     for log_likelihood in log_likelihoods:
         if isinstance(rule, Leaky):
             belief = normalised(rule.retention * belief + (1 - rule.retention) * log_prior)
+        if isinstance(rule, ChangePoint):
+            belief = np.logaddexp(np.log1p(-rule.hazard) + belief, np.log(rule.hazard) + normalised(log_prior))
         scaled = normalised(log_likelihood + (log_prior if reference == "prior" else 0))
         moved = normalised(belief + log_likelihood)
         row = {

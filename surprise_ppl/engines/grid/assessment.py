@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.grid.mesh import Mesh, lobatto
+from surprise_ppl.engines.grid.hidden_peaks import Suspect, hidden_mass
+from surprise_ppl.engines.grid.mesh import lobatto
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend, Demands
 from surprise_ppl.engines.nodes.belief import (
     CLEARLY_DIVERGENT,
@@ -16,7 +17,7 @@ from surprise_ppl.engines.nodes.belief import (
     rim_tolerance,
     times,
 )
-from surprise_ppl.engines.nodes.encounter import PRIOR_POSTERIOR, NodeEncounter, densities_used
+from surprise_ppl.engines.nodes.encounter import NodeEncounter, densities_used
 from surprise_ppl.engines.nodes.space import is_ruled_out
 from surprise_ppl.engines.predictive import possible_outcomes, supposing
 from surprise_ppl.numerics.lanes import total
@@ -49,18 +50,17 @@ def assess(
     encounter: NodeEncounter,
     blend: Blend,
     values: list[Array],
+    steepness: Array,
     demands: Demands,
     order: int,
     tolerance: float,
 ) -> Assessment:
-    """`values` are the elements of the latent sites, on the nodes."""
-    mesh: Mesh = encounter.before.layout
+    """`values` are the elements of the latent sites, on the nodes. `steepness` is the likelihood's."""
+    mesh, nodes = encounter.before.layout, encounter.nodes
     dimensions = len(mesh.low)
     has_tails = set(encounter.space.extents) != {"bounded"}
     integrands = _Integrands(encounter.nodes)
     used = densities_used(demands)
-    if dimensions == 1:  # a second peak can only grow where the likelihood's own peak lies
-        used.append(PRIOR_POSTERIOR)
     beyond = {density: integrands.add(encounter.density(density).mass) for density in dict.fromkeys(used)}
     for density in encounter.unmixed if demands.mixes else ():
         integrands.add(density.mass)
@@ -96,8 +96,20 @@ def assess(
         integrands.add(times(mass, value), settled, relative=True)
         integrands.add(times(mass, deviation**2), settled, relative=True)
     error, massive = _errors(integrands.values, dimensions, order, tolerance)
+
+    def suspect(density: Blend, counts: Array | bool) -> Suspect:
+        flat = demands.reference == "flat" and (demands.must_scale or density is SCALED_LIKELIHOOD)
+        parts = encounter.density(density).log_density, encounter.ceiling(density)
+        return Suspect(*(jnp.where(counts, part, -jnp.inf) for part in parts), nodes.log_prior * (not flat))
+
+    suspects = [suspect(density, ~runs_off) for density, runs_off in beyond.items()]
+    if blend is not POSTERIOR:
+        suspects.append(suspect(blend, settled))
+    assert encounter.before.ceilings
+    steepness = jnp.maximum(steepness, encounter.before.ceilings.steepness[..., 0])
+    hidden = hidden_mass(encounter.space, mesh, nodes.position, nodes.log_volume, suspects, steepness)
     return Assessment(
-        jnp.maximum(first_error, error), first_massive | massive, out_of_reach, improper, divergent
+        jnp.maximum(jnp.maximum(first_error, error), hidden), first_massive | massive, out_of_reach, improper, divergent
     )
 
 

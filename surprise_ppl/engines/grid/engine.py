@@ -17,6 +17,7 @@ MOST_NODES = 2**24
 # By the number of continuous dimensions.
 _ORDERS = (2, 16, 12, 10)
 _BOXES = (1, 64, 192, 384)
+_MOST_BOXES = (1, 4096, 3072, 1536)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Grid:
     Args:
         tolerance: The error allowed in each box, as a share of the whole integral.
         boxes: How many boxes the mesh may use for each hypothesis. By default it suits the
-            model, and `observe` raises it once if it proves too few.
+            model, and `observe` raises it if it proves too few.
     """
 
     tolerance: float = 1e-7
@@ -60,6 +61,7 @@ def _boxes(space: Space, settings: Grid) -> int:
 @dataclass(frozen=True)
 class GridEngine(NodeEngine):
     settings: Grid
+    grown: bool = False  # whether the number of boxes is the engine's own choice
     name = "grid"
     islands = 0
 
@@ -70,9 +72,11 @@ class GridEngine(NodeEngine):
         return f"a grid over {' and '.join(parts)}; {self.reason}"
 
     def stronger(self) -> Engine | None:
-        larger = replace(self.settings, boxes=4 * _BOXES[len(self.space.extents)])
-        if self.settings.boxes is None and not grid_obstacle(self.space, larger):
-            return replace(self, settings=larger)
+        dimensions = len(self.space.extents)
+        larger = replace(self.settings, boxes=4 * (self.settings.boxes or _BOXES[dimensions]))
+        may_grow = self.settings.boxes is None or (self.grown and larger.boxes <= _MOST_BOXES[dimensions])  # type: ignore[operator]
+        if may_grow and not grid_obstacle(self.space, larger):
+            return replace(self, settings=larger, grown=True)
         return self.fallback
 
     def start(self, settings: Trial, demands: Demands, seed: Array) -> GridBeliefs:

@@ -1,6 +1,6 @@
 """Following the belief with the mesh: split the boxes that err, and start afresh when the pool is full."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.grid.assessment import Assessment, assess
+from surprise_ppl.engines.grid.hidden_peaks import CeilingSpace, bounded
 from surprise_ppl.engines.grid.mesh import Frame, Mesh
 from surprise_ppl.engines.interface import Learner
 from surprise_ppl.engines.model.trial import Fault, Trial
-from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
+from surprise_ppl.engines.nodes.belief import Ceilings, NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, NodeEncounter
 from surprise_ppl.engines.nodes.space import floored, log_zero
@@ -35,9 +36,8 @@ _OUT_OF_REACH = Fault(
 
 
 class _Search(NamedTuple):
-    nodes: Nodes
-    log_density: Array
-    mesh: Mesh
+    belief: NodeBelief  # without its history, which does not change
+    likelihood_ceiling: Array
     assessment: Assessment
     resolved: Array
     finished: Array
@@ -60,7 +60,8 @@ class GridBeliefs(NodeBeliefs):
         mesh = Mesh.roots(space, frame, self.boxes)
         nodes = self._nodes(mesh, jnp.arange(self.boxes))
         history = self.empty_history(1, self.demands.capacity if space.extents else 1)
-        return NodeBelief(nodes, nodes.log_prior, history, mesh._replace(stale=jnp.zeros_like(mesh.used)))
+        belief = NodeBelief(nodes, nodes.log_prior, history, mesh)
+        return with_stale_ceilings(belief) if space.extents else belief
 
     def _nodes(self, mesh: Mesh, boxes: Array) -> Nodes:
         position, log_weight, rim = mesh.nodes(self.space, self.order, boxes)
@@ -70,11 +71,12 @@ class GridBeliefs(NodeBeliefs):
 
     def place(self, belief: NodeBelief, trial: Trial, rule: Learner) -> Placement:
         tolerance = max(self.tolerance, 300 * float(jnp.finfo(belief.log_density.dtype).eps))
+        history = belief.history
 
         def improve(search: _Search) -> _Search:
-            mesh = search.mesh
-            current = NodeBelief(search.nodes, search.log_density, belief.history, mesh)
-            assessment = self._assess(current, trial, rule, tolerance)
+            current = self._evaluated(search.belief._replace(history=history))
+            mesh = current.layout
+            assessment, ceiling = self._assess(current, trial, rule, tolerance)
             error = jnp.where(mesh.used, assessment.error, 0)
             if len(error) > 1:  # a ridge that leaves a fine box could pass unseen through a coarse one
                 error = lax.cond(
@@ -95,44 +97,38 @@ class GridBeliefs(NodeBeliefs):
                     lambda: self._coarsened(mesh, assessment.massive),
                 ],
             )
-            nodes, log_density, mesh = self._evaluated(search.nodes, search.log_density, mesh, belief.history)
-            return _Search(
-                nodes,
-                log_density,
-                mesh,
-                assessment,
-                resolved,
-                finished,
-                search.rounds + 1,
-                search.restarts + full,
-            )
+            current = current._replace(history=None, layout=mesh)
+            return _Search(current, ceiling, assessment, resolved, finished, search.rounds + 1, search.restarts + full)
 
-        mesh, no = belief.layout, jnp.zeros((), bool)
+        mesh, no, none = belief.layout, jnp.zeros((), bool), jnp.asarray(0)
         unknown = Assessment(jnp.zeros_like(mesh.low), mesh.used, no[None], no[None], no[None])
-        start = _Search(
-            belief.nodes, belief.log_density, mesh, unknown, no, no, jnp.asarray(0), jnp.asarray(0)
-        )
+        start = _Search(belief._replace(history=None), belief.log_density, unknown, no, no, none, none)
         end = lax.while_loop(lambda search: ~search.finished, improve, start)
-        found = end.assessment
-        # The last trial left the belief with a total of 1. A mesh that finds another has lost a peak.
-        whole = weighted(end.nodes, end.log_density).log_normaliser
-        lost = belief.history.is_normalised & (jnp.abs(whole) > 1e3 * tolerance)
+        found, placed = end.assessment, end.belief._replace(history=history)
+        # The prior has a total of 1, and so has the belief that the last trial left. A mesh that finds
+        # another total has lost a peak, now or then.
+        whole = weighted(placed.nodes, placed.log_density).log_normaliser
+        is_prior = (history.length == 0) & self.space.prior_is_normalised & ~found.out_of_reach
+        lost = (history.is_normalised | is_prior) & (jnp.abs(whole) > 1e3 * tolerance)
         findings = [
             (_UNRESOLVED, (~end.resolved | lost) & ~(found.improper & self.demands.must_scale)),
             (_OUT_OF_REACH, found.out_of_reach),
             (DIVERGENT, found.divergent & self.demands.must_scale),
         ]
-        placed = NodeBelief(end.nodes, end.log_density, belief.history, end.mesh)
-        return Placement(placed, found.improper | found.divergent, findings)
+        return Placement(placed, found.improper | found.divergent, findings, end.likelihood_ceiling)
 
-    def _assess(self, belief: NodeBelief, trial: Trial, rule: Learner, tolerance: float) -> Assessment:
+    def _assess(self, belief: NodeBelief, trial: Trial, rule: Learner, tolerance: float) -> tuple[Assessment, Array]:
+        """The mesh's errors, and the ceiling of the trial's likelihood on it."""
         nodes, mesh = belief.nodes, belief.layout
-        log_likelihood = self.space.log_likelihood(trial, nodes.position)[0]
+        likelihood = bounded(self.space, trial, self.space.program.observed, nodes.position)
+        log_likelihood, ceiling = (jnp.where(trial.observed, part[0], 0) for part in likelihood[:2])
         # Where the model overflows to NaN the mesh closes in on a cliff, which is a rim like any other.
         narrowest = mesh.width.min(axis=0)[:, None]
         cliff = jnp.isnan(log_likelihood).any(axis=0) & (narrowest < _SLIVER)
         belief = belief._replace(nodes=nodes._replace(rim=jnp.where(cliff, 0.01 / narrowest, nodes.rim)))
-        encounter = NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, jnp.asarray(False))
+        encounter = NodeEncounter(
+            self.space, self.demands, belief, trial, log_likelihood, jnp.asarray(False), (), ceiling
+        )
         values = [
             element
             for site in self.space.sites
@@ -140,7 +136,8 @@ class GridBeliefs(NodeBeliefs):
                 -1, *nodes.rim.shape
             )
         ]
-        return assess(encounter, rule.learn(encounter)[0], values, self.demands, self.order, tolerance)
+        blend = rule.learn(encounter)[0]
+        return assess(encounter, blend, values, likelihood.steepness, self.demands, self.order, tolerance), ceiling
 
     def _coarsened(self, old: Mesh, massive: Array) -> Mesh:
         """The least mesh that is nearly as fine as the old one wherever that mattered."""
@@ -154,22 +151,29 @@ class GridBeliefs(NodeBeliefs):
         mesh, _ = lax.while_loop(lambda state: state[1], refine, (roots, jnp.asarray(True)))
         return mesh
 
-    def _evaluated(
-        self, nodes: Nodes, log_density: Array, mesh: Mesh, history: Any
-    ) -> tuple[Nodes, Array, Mesh]:
+    def _evaluated(self, belief: NodeBelief) -> NodeBelief:
         """Only new boxes replay the history. The others have accumulated it."""
-        at_once = max(2, _NODES_AT_ONCE // len(log_density))
+        mesh, at_once = belief.layout, max(2, _NODES_AT_ONCE // len(belief.log_density))
+        replay = replace(self.replay(belief.history), space=CeilingSpace(self.space.program))
 
-        def evaluate(state: tuple[Nodes, Array, Array]) -> tuple[Nodes, Array, Array]:
-            *held, stale = state
+        def evaluate(state: tuple[Any, Array]) -> tuple[Any, Array]:
+            held, stale = state
             (boxes,) = jnp.nonzero(stale, size=at_once, fill_value=jnp.argmax(stale))
             fresh = self._nodes(mesh, boxes)
-            new = [fresh, self.replay(history).log_belief(fresh.position)]
-            nodes, log_density = jax.tree.map(lambda old, part: old.at[..., boxes, :].set(part), held, new)
-            return nodes, log_density, stale.at[boxes].set(False)
+            prior = bounded(self.space, self.settings, self.space.prior_sites, fresh.position)
+            value, ceiling = jnp.split(replay.log_belief(fresh.position.repeat(2, axis=-1)), 2, axis=-1)
+            new = fresh, value, Ceilings(ceiling, floored(prior.ceiling[0]), prior.steepness[..., None])
+            held = jax.tree.map(lambda old, part: old.at[..., boxes, :].set(part), held, new)
+            return held, stale.at[boxes].set(False)
 
-        nodes, log_density, stale = lax.while_loop(
-            lambda state: state[2].any(), evaluate, (nodes, log_density, mesh.stale)
-        )
-        emptied = jnp.where(mesh.used[:, None], nodes.log_volume, log_zero(log_density))
-        return nodes._replace(log_volume=emptied), log_density, mesh._replace(stale=stale)
+        start = (belief.nodes, belief.log_density, belief.ceilings), mesh.stale
+        (nodes, log_density, ceilings), stale = lax.while_loop(lambda state: state[1].any(), evaluate, start)
+        nodes = nodes._replace(log_volume=jnp.where(mesh.used[:, None], nodes.log_volume, log_zero(log_density)))
+        return NodeBelief(nodes, log_density, belief.history, mesh._replace(stale=stale), ceilings)
+
+
+def with_stale_ceilings(belief: NodeBelief) -> NodeBelief:
+    """The belief with room for ceilings, which its next trial will compute."""
+    mesh = belief.layout
+    ceilings = Ceilings(belief.log_density, belief.nodes.log_prior, jnp.zeros_like(mesh.low)[..., None])
+    return belief._replace(layout=mesh._replace(stale=mesh.used), ceilings=jax.lax.stop_gradient(ceilings))

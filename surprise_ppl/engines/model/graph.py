@@ -28,6 +28,10 @@ class Step(NamedTuple):
     def name(self) -> str:
         return self.primitive.name
 
+    def called(self, names: Iterable[str]) -> str | None:
+        """Which of these functions with a custom derivative it calls, if any."""
+        return _called(self.name, self.params, names)
+
     def apply(self, operands: Sequence[Any]) -> Sequence[Any]:
         result = self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
         return result if self.primitive.multiple_results else [result]
@@ -48,11 +52,17 @@ class Graph:
         self.outputs: list[Slot] = []
         self.producers: dict[Slot, Step] = {}
         self.key: Hashable = ()
+        self._whole: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, traced: Any) -> tuple[Graph, list[Any]]:
-        """The graph of a jaxpr, and the values of its constants."""
+    def of(cls, traced: Any, whole: Sequence[str] | None = None) -> tuple[Graph, list[Any]]:
+        """The graph of a jaxpr, and the values of its constants.
+
+        Validity checks and functions with custom derivatives are single steps. If `whole` is given, only
+        the functions that it names are.
+        """
         graph, constants = cls(), list[Any]()
+        graph._whole = whole
         graph.inputs = [graph._new_slot(var.aval) for var in getattr(traced, "jaxpr", traced).invars]
         graph.outputs = graph._include(traced, graph.inputs, constants)
         graph.key = (
@@ -88,7 +98,7 @@ class Graph:
             slots[var] = hold(var.aval, value)
         for equation in jaxpr.eqns:
             operands = tuple(read(atom, equation.primitive.name == "pow") for atom in equation.invars)
-            if equation.primitive.name in _INLINED and equation.params.get("name") != _KEPT_WHOLE:
+            if self._is_inlined(equation.primitive.name, equation.params):
                 (body,) = filter(_is_jaxpr, equation.params.values())
                 results = self._include(body, operands, constants)
             else:
@@ -97,6 +107,11 @@ class Graph:
                 self.producers.update(dict.fromkeys(results, self.steps[-1]))
             slots.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _is_inlined(self, name: str, params: Mapping[str, Any]) -> bool:
+        if self._whole is None:
+            return name in _INLINED and params.get("name") != _KEPT_WHOLE
+        return name in _INLINED | _CUSTOM_DERIVATIVES and not _called(name, params, self._whole)
 
     def shape(self, slot: Slot) -> tuple[int, ...]:
         return self.types[slot].shape
@@ -138,6 +153,14 @@ class Graph:
                 results = list(apply(step, [values[slot] for slot in step.inputs]))
             values.update(zip(step.outputs, results, strict=True))
         return [values[slot] for slot in slots]
+
+
+def _called(primitive: str, params: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    if primitive not in _CUSTOM_DERIVATIVES:
+        return None
+    (body,) = filter(_is_jaxpr, params.values())
+    function = getattr(body, "jaxpr", body).debug_info.func_name
+    return next((name for name in names if name in function), None)
 
 
 def _is_structural(number: Any) -> bool:

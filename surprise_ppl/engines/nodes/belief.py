@@ -24,11 +24,20 @@ class Nodes(NamedTuple):
     rim: Array  # at the edge of the nodes' reach, 1/width; elsewhere 0
 
 
+class Ceilings(NamedTuple):
+    """Bounds on the log densities beside each node, which exceed their values where a peak is hidden."""
+
+    belief: Array
+    prior: Array
+    steepness: Array  # (axes, boxes, 1), which says along which axis the prior's peaks are hidden
+
+
 class NodeBelief(NamedTuple):
     nodes: Nodes
     log_density: Array  # not normalised
     history: Any  # a History, or Regimes
     layout: Any  # how the engine placed the nodes
+    ceilings: Ceilings | None = None  # kept by the grid
 
     def shares(self) -> Shares:
         """Under Regimes, `log_density` leaves the pending hazards out. These multiply it and the prior."""
@@ -36,11 +45,10 @@ class NodeBelief(NamedTuple):
         wholes = (jnp.exp(weighted(self.nodes, part).log_normaliser) for part in parts)
         return Shares(*(share / whole for share, whole in zip(self.history.pending, wholes, strict=True)))
 
-    def log_present(self) -> Array:
-        """The log density with any pending hazards applied."""
-        if isinstance(self.history, Regimes):
-            return floored(self.shares().log_mixture(self.log_density, self.nodes.log_prior))
-        return self.log_density
+    def log_present(self, ceiling: bool = False) -> Array:
+        """The log density, or its ceiling, with any pending hazards applied."""
+        own, prior = self.ceilings[:2] if ceiling and self.ceilings else (self.log_density, self.nodes.log_prior)
+        return floored(self.shares().log_mixture(own, prior)) if isinstance(self.history, Regimes) else own
 
 
 class Weighted(NamedTuple):

@@ -33,6 +33,7 @@ class Placement(NamedTuple):
     belief: NodeBelief
     improper: Array
     findings: Sequence[Finding]
+    likelihood_ceiling: Array | None = None
 
 
 @jax.custom_jvp
@@ -81,22 +82,27 @@ class NodeBeliefs:
         return NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, jnp.asarray(improper))
 
     def forget(self, belief: NodeBelief, retention: Array) -> NodeBelief:
-        log_density = floored(retention * belief.log_density + (1 - retention) * belief.nodes.log_prior)
-        return belief._replace(log_density=log_density, history=belief.history.faded(retention))
+        def faded(own: Array, prior: Array) -> Array:
+            return floored(retention * own + (1 - retention) * prior)
+
+        if ceilings := belief.ceilings:
+            ceilings = ceilings._replace(belief=jax.lax.stop_gradient(faded(ceilings.belief, ceilings.prior)))
+        log_density = faded(belief.log_density, belief.nodes.log_prior)
+        return belief._replace(log_density=log_density, history=belief.history.faded(retention), ceilings=ceilings)
 
     def mix(self, belief: NodeBelief, hazard: Array) -> NodeBelief:
         return belief._replace(history=belief.history.mixed(hazard))
 
     def meet(self, belief: NodeBelief, trial: Trial, rule: Learner) -> NodeEncounter:
-        improper, findings = jnp.zeros(1, bool), list[Finding]()
+        improper, findings, ceiling = jnp.zeros(1, bool), list[Finding](), None
         if self.space.extents:
             frozen, frozen_rule = jax.lax.stop_gradient((belief, rule))
-            placed, improper, found = self._frozen().place(frozen, trial.frozen(), frozen_rule)
+            placed, improper, found, ceiling = self._frozen().place(frozen, trial.frozen(), frozen_rule)
             belief, findings = placed._replace(history=belief.history), list(found)
         log_likelihood = self.space.log_likelihood(trial.frozen(), belief.nodes.position)[0]
         if self.demands.gradients:
             belief, log_likelihood = self._with_gradients(belief, trial, log_likelihood)
-        return NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, improper, findings)
+        return NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, improper, findings, ceiling)
 
     def _frozen(self) -> NodeBeliefs:
         return replace(self, settings=self.settings.frozen())

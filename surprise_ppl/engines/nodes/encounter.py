@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,18 @@ def densities_used(demands: Demands) -> list[Blend]:
     ]
 
 
+class _Factors(NamedTuple):
+    """The log densities of which every blend is made."""
+
+    belief: Array
+    prior: Array
+    scaled: Array
+    likelihood: Array
+
+    def blended(self, blend: Blend) -> Array:
+        return linear_combination(*zip((blend.belief, blend.prior, blend.reference, blend.surplus), self, strict=True))
+
+
 class NodeEncounter:
     def __init__(
         self,
@@ -62,6 +75,7 @@ class NodeEncounter:
         log_likelihood: Array,
         improper: Array,
         found: Sequence[Finding] = (),
+        likelihood_ceiling: Array | None = None,
     ) -> None:
         self.before, self.nodes, self.improper = belief, belief.nodes, improper
         self.space, self._demands, self.trial, self._found = space, demands, trial, found
@@ -69,22 +83,26 @@ class NodeEncounter:
         self._invalid = jnp.isnan(log_likelihood)
         self._log_likelihood = floored(log_likelihood)
         self._known: dict[Blend, Weighted] = {}
-        scaled = self._log_likelihood + (self.nodes.log_prior if demands.reference == "prior" else 0)
-        self._log_belief = belief.log_present()
-        self._scaled = jnp.where(trial.observed & ~improper, scaled, self._log_belief)
+        self._factors = self._log_factors(belief.log_present(), self.nodes.log_prior, self._log_likelihood)
+        if belief.ceilings and likelihood_ceiling is not None:
+            self._ceilings = self._log_factors(
+                belief.log_present(ceiling=True), belief.ceilings.prior, floored(likelihood_ceiling)
+            )
         self.density(BELIEF)  # now, since the first request could come from inside a rule's loop
+
+    def _log_factors(self, belief: Array, prior: Array, likelihood: Array) -> _Factors:
+        scaled = likelihood + (prior if self._demands.reference == "prior" else 0)
+        return _Factors(belief, prior, jnp.where(self.trial.observed & ~self.improper, scaled, belief), likelihood)
+
+    def ceiling(self, blend: Blend) -> Array:
+        """The ceiling of the blend's normalised log density."""
+        return jax.lax.stop_gradient(self._ceilings.blended(blend) - self.density(blend).log_normaliser)
 
     def density(self, blend: Blend) -> Weighted:
         fixed = all(isinstance(weight, int | float) for weight in blend)
         if fixed and blend in self._known:
             return self._known[blend]
-        log_density = linear_combination(
-            (blend.belief, self._log_belief),
-            (blend.prior, self.nodes.log_prior),
-            (blend.reference, self._scaled),
-            (blend.surplus, self._log_likelihood),
-        )
-        result = weighted(self.nodes, log_density)
+        result = weighted(self.nodes, self._factors.blended(blend))
         if fixed:
             self._known[blend] = result
         return result
@@ -134,7 +152,7 @@ class NodeEncounter:
 
     def curvature(self, point: Blend) -> Array:
         mass = self.density(point).mass
-        direction = self._scaled - self._log_belief
+        direction = self._factors.scaled - self._factors.belief
         deviation = direction - integral(times(mass, direction))
         return integral(times(mass, deviation) * deviation)
 
@@ -191,7 +209,10 @@ class NodeEncounter:
         else:
             history = before.history.extended(trial, blend, level, self._demands.reference == "prior")
         log_density = jnp.where(trial.observed, floored(density.log_density), before.log_density)
-        return before._replace(log_density=log_density, history=history)
+        if ceilings := before.ceilings:
+            ceiling = jnp.where(trial.observed, floored(self.ceiling(blend)), ceilings.belief)
+            ceilings = ceilings._replace(belief=ceiling)
+        return before._replace(log_density=log_density, history=history, ceilings=ceilings)
 
     def findings(self, blend: Blend) -> list[Finding]:
         invalid = integral(jnp.where(self._invalid, self.density(BELIEF).mass, 0)) > 1e-6

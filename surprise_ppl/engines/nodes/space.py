@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 
 from surprise_ppl.engines.model.densities import SEED, Density, Extent
 from surprise_ppl.engines.model.graph import Slot
+from surprise_ppl.engines.model.intervals import PointFunction
 from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Trial
@@ -40,6 +41,16 @@ def floored(log_density: Array) -> Array:
     )
 
 
+def weighted_total(trial: Trial, sites: Iterable[Site], elements: Iterable[Array]) -> Array:
+    """The sum of the sites' log densities, each (elements, lanes, *nodes), with their scales and masks."""
+    totals = []
+    for site, values in zip(sites, elements, strict=True):
+        weight = trial.weight(site)
+        weight = weight.reshape(-1, weight.shape[-1], *[1] * (values.ndim - 2))
+        totals.append(total(jnp.where(weight != 0, weight * values, 0)))
+    return sum(totals[1:], totals[0])
+
+
 @dataclass(frozen=True)
 class Space:
     """A position has coordinates on its first axis: the continuous ones, then the discrete ones' indices."""
@@ -49,6 +60,14 @@ class Space:
     @cached_property
     def sites(self) -> list[Site]:
         return sorted(self.program.latents, key=lambda site: density_of(site).extent == "discrete")
+
+    @property
+    def prior_sites(self) -> list[Site]:
+        return [*self.sites, *self.program.conditions]
+
+    @property
+    def prior_is_normalised(self) -> bool:
+        return not (self.program.conditions or any(site.scaled for site in self.sites))
 
     def _each_coordinate(self) -> Iterable[Density]:
         for density in map(density_of, self.sites):
@@ -70,12 +89,14 @@ class Space:
         values = sum(math.inf if site.is_factor else math.prod(site.shape) for site in self.program.observed)
         return sum(extent != "bounded" for extent in self.extents) > values
 
-    def _latents(self, point: Array) -> dict[str, Array]:
-        latents, start = {}, 0
-        for site in self.sites:
-            shape = density_of(site).coordinate_shape
-            latents[site.name] = point[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
+    def _latents(self, point: Array, hypothesis: Array) -> dict[str, Array]:
+        latents = {}
+        for discrete, values in enumerate((point, hypothesis)):
+            for site in self.sites:
+                if (density_of(site).extent == "discrete") == discrete:
+                    shape = density_of(site).coordinate_shape
+                    own, values = values[: math.prod(shape)], values[math.prod(shape) :]
+                    latents[site.name] = own.reshape(shape)
         return latents
 
     def _at[Result](
@@ -85,7 +106,8 @@ class Space:
 
         def in_lane(known: Mapping[Slot, Any]) -> Result:
             def at_point(point: Array) -> Result:
-                return compute(lambda *slots: self.program.graph.evaluate(slots, known, self._latents(point)))
+                latents = self._latents(point[: len(self.extents)], point[len(self.extents) :])
+                return compute(lambda *slots: self.program.graph.evaluate(slots, known, latents))
 
             return jax.vmap(at_point, in_axes=1, out_axes=-1)(position.reshape(len(position), -1))
 
@@ -99,26 +121,30 @@ class Space:
         values = self._at(trial, position, lambda read: jnp.asarray(read(slot)[0], float))
         return values.squeeze(values.ndim - position.ndim)
 
-    def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
-        """(the trial's lanes, *nodes). It is NaN where a distribution's parameters are invalid."""
-        result = jnp.zeros((1, *position.shape[1:]))
+    def _elements(self, read: Callable[..., list[Any]], sites: Iterable[Site]) -> list[Array]:
+        """The log density of each site's elements. It is NaN where a distribution's parameters are invalid."""
+        elements = []
         for site in sites:
             conditions = [v for v in site.validities if v.holds in self.program.forms]
+            log_density, *met = read(density_of(site)["log_density"], *(v.holds for v in conditions))
+            for condition, holds in reversed(list(zip(conditions, met, strict=True))):
+                log_density = jnp.where(holds, log_density, -jnp.inf if condition.part == VALUE else jnp.nan)
+            elements.append(log_density.ravel())
+        return elements
 
-            def elements(
-                read: Callable[..., list[Any]], site: Site = site, conditions: Any = conditions
-            ) -> Array:
-                log_density, *met = read(density_of(site)["log_density"], *(v.holds for v in conditions))
-                for condition, holds in reversed(list(zip(conditions, met, strict=True))):
-                    log_density = jnp.where(
-                        holds, log_density, -jnp.inf if condition.part == VALUE else jnp.nan
-                    )
-                return log_density.ravel()
+    def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
+        """(the trial's lanes, *nodes)."""
+        sites = list(sites)
+        return weighted_total(trial, sites, self._at(trial, position, lambda read: self._elements(read, sites)))
 
-            weight = trial.weight(site)
-            weight = weight.reshape(-1, weight.shape[-1], *[1] * (position.ndim - 1))
-            result += total(jnp.where(weight != 0, weight * self._at(trial, position, elements), 0))
-        return result
+    def point_function(self, known: Mapping[Slot, Any], sites: Iterable[Site]) -> PointFunction:
+        """The log density of each site's elements, in the lane whose inputs are `known`."""
+
+        def elements(point: Array, hypothesis: Array) -> list[Array]:
+            latents = self._latents(point, hypothesis)
+            return self._elements(lambda *slots: self.program.graph.evaluate(slots, known, latents), sites)
+
+        return PointFunction(elements, jnp.zeros(len(self.extents)), jnp.zeros(len(self.choices)))
 
     def log_likelihood(self, trial: Trial, position: Array) -> Array:
         """(the trial's lanes, *nodes), and zero where nothing was observed."""
@@ -127,7 +153,7 @@ class Space:
 
     def log_prior(self, settings: Trial, position: Array) -> Array:
         """With the model's conditions, which leave it unnormalised."""
-        return self._log_density(settings, [*self.sites, *self.program.conditions], position)[0]
+        return self._log_density(settings, self.prior_sites, position)[0]
 
     def log_jacobian(self, settings: Trial, position: Array) -> Array:
         """Of the map from coordinates to the sites as the model declares them."""
@@ -135,17 +161,19 @@ class Space:
         return sum((self.value(settings, slot, position) for slot in slots), jnp.zeros(position.shape[1:]))
 
     def draw_prior(self, settings: Trial, key: Array, count: int) -> Array:
-        """The continuous coordinates of draws from the prior, with each discrete site at its first value."""
+        """The continuous coordinates of draws from the prior, with the discrete sites' values equally likely."""
         continuous = [site for site in self.program.latents if density_of(site).extent != "discrete"]
 
-        def draw(known: Mapping[Slot, Any], seeds: Array) -> Array:
-            drawn: dict[str, Array] = {}
+        def draw(known: Mapping[Slot, Any], seeds: Array, hypothesis: Array) -> Array:
+            drawn = self._latents(jnp.zeros(len(self.extents)), hypothesis)
             for site, seed in zip(continuous, seeds, strict=True):
                 (drawn[site.name],) = self.program.graph.evaluate(
                     [density_of(site)["draw"]], known, {**drawn, SEED: seed}
                 )
-            return jnp.concatenate([value.ravel() for value in drawn.values()])
+            return jnp.concatenate([value.ravel() for value in (drawn[site.name] for site in continuous)])
 
         seeds = jax.random.bits(key, (count, len(continuous)), jnp.uint32)
-        draws = settings.model.in_each_lane(lambda known: jax.vmap(lambda own: draw(known, own))(seeds))
+        choices = jnp.asarray(self.choices, int)
+        hypotheses = jax.random.randint(key, (count, len(choices)), 0, choices).astype(float)
+        draws = settings.model.in_each_lane(lambda known: jax.vmap(partial(draw, known))(seeds, hypotheses))
         return draws[..., 0].T

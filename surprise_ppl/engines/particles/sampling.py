@@ -78,10 +78,6 @@ class ParticleBeliefs(NodeBeliefs):
         return self.draws * self._target_count // 4
 
     @property
-    def _prior_is_normalised(self) -> bool:
-        return not (self.space.program.conditions or any(site.scaled for site in self.space.sites))
-
-    @property
     def prior(self) -> NodeBelief:
         """Its nodes only suggest where to look. Every trial draws its own."""
         draws = self._prior_draws(self.key, self._draws * self.islands)
@@ -163,7 +159,7 @@ class ParticleBeliefs(NodeBeliefs):
 
     def _has_lost_mass(self, change: Array) -> Array:
         """Weights can be even and yet miss a whole region. Then two sets of draws disagree on the total."""
-        if not self._prior_is_normalised:
+        if not self.space.prior_is_normalised:
             return jnp.asarray(False)
         return ~(jnp.abs(change.mean()) <= 0.02 + jnp.minimum(5 * change.std() / self.islands**0.5, 0.3))
 
@@ -197,7 +193,7 @@ class ParticleBeliefs(NodeBeliefs):
             both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), peaks, fitted)
             # Only the prior itself has the shape of a funnel's neck, so it gives some of the draws.
             count = 2 * _PEAKS * self._target_count
-            return drawn(both, self._draws // 4 // count * count * self._prior_is_normalised)
+            return drawn(both, self._draws // 4 // count * count * self.space.prior_is_normalised)
 
         position, log_weight = lax.cond(
             (attempt >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01),

@@ -26,7 +26,7 @@ class Gamma(NamedTuple):
         return jnp.isfinite(self.shape) & jnp.isfinite(self.rate)
 
     def divergence(self, second: Self, step: Self) -> Array:
-        return gamma_divergence(*map(Pair, self, second, step))
+        return gamma_divergence(*map(Pair, self, second, step, strict=True))
 
     def curvature(self, step: Self) -> Array:
         return gamma_curvature(self.shape, step.shape, step.rate / self.rate)
