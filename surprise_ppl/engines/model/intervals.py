@@ -178,8 +178,12 @@ class _Interpreter:
                     self.values[slot] = operands[slot]
 
         results = _bounded(step, operands, through_zero=turn == "zero")
-        if turn == "corner" or (step.name == "select_n" and step.inputs[0] in forms):
-            return [self._unless_seen(results[0], margin=turn != "corner")]
+        if turn == "corner":
+            return [self._unless_seen(results[0], margin=False)]
+        if step.name == "select_n" and step.inputs[0] in forms and results[0].low is not None:
+            # The branch that a node takes keeps its own interval, whatever becomes of the switch.
+            (taken,) = _bounded(step, operands | {step.inputs[0]: Interval(operands[step.inputs[0]].value)}, False)
+            return [self._unless_seen(results[0], margin=True).widened(jnp.asarray(True), *taken.ends)]
         if step.name == "convert_element_type" and self.function.graph.types[step.inputs[0]].dtype == bool:
             return [self._unless_seen(results[0], margin=True)]
         return results
