@@ -17,11 +17,13 @@ from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.engines.interface import Belief
 from surprise_ppl.engines.model.reading import Offer
 from surprise_ppl.engines.model.trial import PREVIOUS
+from surprise_ppl.engines.nodes.engine import NodeEngine
 from surprise_ppl.errors import InputError, listed
 
 _FIRST_ROOM = 4000  # trials; an engine that remembers them compiles again when it needs more
 
 _begin = jax.jit(scan.begin, static_argnums=0)
+_resume = jax.jit(scan.resume, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
@@ -127,12 +129,20 @@ class RunningBelief:
             return [np.asarray(v) for v in _step(self._plan, self._setup, self._prior, data)[1].values()]
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        own = self.state()
-        same_prior = state["model"] == own["model"] and all(
-            saved.shape == leaf.shape and np.allclose(saved, leaf, rtol=1e-6, atol=1e-9, equal_nan=True)
-            for saved, leaf in zip(state["prior"] + state["probe"], own["prior"] + own["probe"], strict=True)
-        )
-        if not same_prior:
+        engine = self._plan.engine
+        matches = state["model"] == engine.description
+        if matches and isinstance(engine, NodeEngine) and engine.space.extents:
+            self._belief, in_lanes = _resume(self._plan, self._setup, state["belief"])
+            matches = bool(in_lanes.all())
+        elif matches:
+            own = self.state()
+            matches = all(
+                saved.shape == leaf.shape and np.allclose(saved, leaf, rtol=1e-6, atol=1e-9, equal_nan=True)
+                for saved, leaf in zip(
+                    state["prior"] + state["probe"], own["prior"] + own["probe"], strict=True
+                )
+            )
+            self._belief = jax.tree.unflatten(jax.tree.structure(self._prior), state["belief"])
+        if not matches:
             raise InputError(f"The stream was saved with another model or prior ({state['model']}).")
-        self._belief = jax.tree.unflatten(jax.tree.structure(self._prior), state["belief"])
         self._carried = state["carried"]

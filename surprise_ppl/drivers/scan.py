@@ -71,6 +71,16 @@ def advance(
     return _lane_by_lane(partial(_advance, plan), setup, belief, trials)
 
 
+def resume(plan: Plan, setup: Setup, leaves: Sequence[Array]) -> tuple[Belief, Array]:
+    """A saved belief on nodes, and in which lanes it is this model's."""
+
+    def in_lane(setup: Setup, leaves: Sequence[Array]) -> tuple[Belief, Array]:
+        belief, matches = _beliefs(plan, setup)[0].resumed(leaves)  # type: ignore[attr-defined]
+        return belief, matches[None]
+
+    return _lane_by_lane(in_lane, setup, leaves)
+
+
 def _lane_by_lane(run: Callable[..., Any], setup: Setup, *belief_and_trials: Any) -> Any:
     """For engines whose work depends on the data. `run` sees one lane, and a belief with no lane axis."""
 

@@ -90,9 +90,18 @@ def spike_and_slab(rng, trials):
     probs, centres = rng.dirichlet([2, 2, 2]), rng.normal(0, 3, 3)
     widths = rng.permutation([10, 10 / ratio(rng), 10 / ratio(rng)])
     x = switching(rng, trials, centres, 1)
-    s, weights, c = joined([line(m - 30 * w, m + 30 * w, min(w, 0.2)) for m, w in zip(centres, widths, strict=True)])
+    s, weights, c = joined(
+        [line(m - 30 * w, m + 30 * w, min(w, 0.2)) for m, w in zip(centres, widths, strict=True)]
+    )
     params = {"probs": probs, "centres": centres, "widths": widths, "noise": 1}
-    return {"x": x}, params, s, weights, np.log(probs[c]) + norm(s, centres[c], widths[c]), [norm(v, s) for v in x]
+    return (
+        {"x": x},
+        params,
+        s,
+        weights,
+        np.log(probs[c]) + norm(s, centres[c], widths[c]),
+        [norm(v, s) for v in x],
+    )
 
 
 def rates(x=None, shapes=None, means=None):
@@ -182,7 +191,14 @@ def squared_rate(rng, trials):
     centre = rng.uniform(-2000, 2000)
     x = rng.poisson(rng.uniform(10, 1500) ** 2, trials)
     s, weights = line(-9000, 9000, 0.5 / trials**0.5)
-    return {"x": x}, {"centre": centre}, s, weights, norm(s, centre, 1000), [stats.poisson.logpmf(v, 1 + s**2) for v in x]
+    return (
+        {"x": x},
+        {"centre": centre},
+        s,
+        weights,
+        norm(s, centre, 1000),
+        [stats.poisson.logpmf(v, 1 + s**2) for v in x],
+    )
 
 
 def neuron(shape):
@@ -197,11 +213,23 @@ def tuned(name, shape, sharpness):
     def make(rng, trials):
         gain, width = 10 ** rng.uniform(-1, 2), 90 / ratio(rng, 1e4 / sharpness)
         preferred = rng.normal(0, 90)
-        stimulus = np.where(rng.random(trials) < 0.5, rng.normal(preferred, width, trials), rng.normal(0, 90, trials))
+        stimulus = np.where(
+            rng.random(trials) < 0.5, rng.normal(preferred, width, trials), rng.normal(0, 90, trials)
+        )
         x = rng.poisson(2 + gain * shape(np, (stimulus - preferred) / width))
         s, weights = line(-650, 650, width / sharpness / (x.sum() + gain + 30) ** 0.5)
-        fits = [stats.poisson.logpmf(v, 2 + gain * shape(np, (at - s) / width)) for v, at in zip(x, stimulus, strict=True)]
-        return {"x": x, "stimulus": stimulus}, {"gain": gain, "width": width}, s, weights, norm(s, 0, 90), fits
+        fits = [
+            stats.poisson.logpmf(v, 2 + gain * shape(np, (at - s) / width))
+            for v, at in zip(x, stimulus, strict=True)
+        ]
+        return (
+            {"x": x, "stimulus": stimulus},
+            {"gain": gain, "width": width},
+            s,
+            weights,
+            norm(s, 0, 90),
+            fits,
+        )
 
     make.__name__ = name
     family(neuron(shape))(make)
@@ -225,5 +253,8 @@ def orientations(rng, trials):
     x = switching(rng, trials, rng.uniform(-2.5, 2.5, 4), concentration**-0.5)
     s, weights = line(-np.pi, np.pi, 0.5 * (concentration * (trials + 20)) ** -0.5)
     weights[[0, -1]] /= 2
-    fits = [np.logaddexp(stats.vonmises.logpdf(v - 2 * s, concentration), -np.log(2 * np.pi)) - np.log(2) for v in x]
+    fits = [
+        np.logaddexp(stats.vonmises.logpdf(v - 2 * s, concentration), -np.log(2 * np.pi)) - np.log(2)
+        for v in x
+    ]
     return {"x": x}, {"concentration": concentration}, s, weights, 0 * s, fits

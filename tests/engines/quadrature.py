@@ -22,7 +22,9 @@ def run(nodes, weights, log_prior, log_likelihoods, rule, reference="flat"):
         if isinstance(rule, Leaky):
             belief = normalised(rule.retention * belief + (1 - rule.retention) * log_prior)
         if isinstance(rule, ChangePoint):
-            belief = np.logaddexp(np.log1p(-rule.hazard) + belief, np.log(rule.hazard) + normalised(log_prior))
+            belief = np.logaddexp(
+                np.log1p(-rule.hazard) + belief, np.log(rule.hazard) + normalised(log_prior)
+            )
         scaled = normalised(log_likelihood + (log_prior if reference == "prior" else 0))
         moved = normalised(belief + log_likelihood)
         row = {

@@ -1,14 +1,22 @@
 """Files of every released format version must keep opening, whole. Never regenerate them."""
 
+import functools
+import gzip
 import shutil
 from pathlib import Path
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import surprise_ppl as sp
 from surprise_ppl.experiments.cli import main
+from surprise_ppl.rules import Bayes, ChangePoint, SMiLe
+from tests.engines import quadrature
 
 HERE = Path(__file__).parent
 
@@ -63,3 +71,30 @@ def test_a_sweep_of_version_1_runs_again_beside_its_old_jobs(tmp_path, monkeypat
     assert all(file.read_bytes() == content for file, content in before.items())
     for folder in ("sweep_1", old):
         assert_is_the_sweep_of_tones(sp.load(folder))
+
+
+def heavy(x=None, scale=1.0):
+    numpyro.sample("x", dist.StudentT(4, numpyro.sample("mean", dist.Normal(0, 3)), scale), obs=x)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "tolerance"),
+    [
+        ("grid", SMiLe(0.3), 1e-6),
+        pytest.param("regimes", ChangePoint(0.1), 1e-6, marks=pytest.mark.slow),
+        ("particles", Bayes(), 0.03),
+    ],
+)
+def test_streams_of_version_1_on_nodes(name, rule, tolerance, tmp_path):
+    """They have seen 1, 2.5 and −0.5."""
+    path = tmp_path / "stream.json"
+    path.write_bytes(gzip.decompress((HERE / f"stream_1_{name}.json.gz").read_bytes()))
+    nodes, weights = quadrature.real_line(1, 1e6)
+    fits = [stats.t.logpdf(x, 4, nodes) for x in (1, 2.5, -0.5, 3)]
+    exact = quadrature.run(nodes, weights, stats.norm.logpdf(nodes, 0, 3), fits, rule)
+    outputs = sp.Stream.load(path, heavy).update(3.0)
+    assert_allclose(outputs["shannon"], exact["shannon"][-1], atol=tolerance)
+    assert_allclose(outputs["mean_mean"], exact["mean"][-1], atol=tolerance)
+    if name == "grid":
+        with pytest.raises(sp.InputError, match="another model"):
+            sp.Stream.load(path, functools.partial(heavy, scale=1.1))

@@ -100,7 +100,8 @@ def assess(
     def suspect(density: Blend, counts: Array | bool) -> Suspect:
         flat = demands.reference == "flat" and (demands.must_scale or density is SCALED_LIKELIHOOD)
         parts = encounter.density(density).log_density, encounter.ceiling(density)
-        return Suspect(*(jnp.where(counts, part, -jnp.inf) for part in parts), nodes.log_prior * (not flat))
+        log_density, ceiling = (jnp.where(counts, part, -jnp.inf) for part in parts)
+        return Suspect(log_density, ceiling, nodes.log_prior * (not flat))
 
     suspects = [suspect(density, ~runs_off) for density, runs_off in beyond.items()]
     if blend is not POSTERIOR:
@@ -109,7 +110,11 @@ def assess(
     steepness = jnp.maximum(steepness, encounter.before.ceilings.steepness[..., 0])
     hidden = hidden_mass(encounter.space, mesh, nodes.position, nodes.log_volume, suspects, steepness)
     return Assessment(
-        jnp.maximum(jnp.maximum(first_error, error), hidden), first_massive | massive, out_of_reach, improper, divergent
+        jnp.maximum(jnp.maximum(first_error, error), hidden),
+        first_massive | massive,
+        out_of_reach,
+        improper,
+        divergent,
     )
 
 

@@ -8,15 +8,16 @@ so its slopes point to a narrow peak from far down its flanks.
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.grid.mesh import Mesh
+from surprise_ppl.engines.model.graph import Slot
 from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, weighted_total
@@ -28,7 +29,7 @@ _DIP = 0.05  # A hidden dip counts as a peak of this height, so that many dips d
 
 
 class Lattice:
-    """The nodes of some boxes, as neighbours along each axis. Values have them flattened, on the last axis."""
+    """The nodes of some boxes, as neighbours along each axis. Values hold them flat, on the last axis."""
 
     def __init__(self, coordinates: Array) -> None:
         """The coordinates are (dimensions, nodes, boxes)."""
@@ -81,8 +82,12 @@ class Lattice:
             left, right = _part(grid, axis, None, -1), _part(grid, axis, 1, None)
             slopes = (right - left) / gaps
 
-            def face(near: int, far: int, slopes: Array = slopes, gaps: Array = gaps, axis: int = axis) -> Array:
-                bend, stretch = (_entry(part, axis, far) / _entry(part, axis, near) for part in (slopes, gaps))
+            def face(
+                near: int, far: int, slopes: Array = slopes, gaps: Array = gaps, axis: int = axis
+            ) -> Array:
+                bend, stretch = (
+                    _entry(part, axis, far) / _entry(part, axis, near) for part in (slopes, gaps)
+                )
                 return jnp.where(trusted | ((bend > 0.5) & (bend < 2 + stretch)), jnp.inf, -jnp.inf)
 
             from_left = jnp.concatenate([face(1, 2), _part(slopes, axis, None, -1)], axis)
@@ -133,8 +138,10 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
     # Kinks leave small overestimates, and splitting them away is cheap only on a line.
     slight = 0.05 if dimensions == 1 else 1.0
 
-    def in_lane(known: dict) -> tuple[list[tuple[Array, Array]], Array]:
-        enclosure = space.point_function(known, sites).enclose(points[:dimensions], points[dimensions:], lattice)
+    def in_lane(known: Mapping[Slot, Any]) -> tuple[list[tuple[Array, Array]], Array]:
+        enclosure = space.point_function(known, sites).enclose(
+            points[:dimensions], points[dimensions:], lattice
+        )
         pairs = []
         for interval in enclosure.outputs:
             value = ceiling = interval.value
@@ -150,7 +157,9 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
 
     pairs, steepness = trial.model.in_each_lane(in_lane)
     value, ceiling = (
-        weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(-1, *position.shape[1:])
+        weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(
+            -1, *position.shape[1:]
+        )
         for parts in zip(*pairs, strict=True)
     )
     return Bounded(value, ceiling, steepness[..., 0].reshape(dimensions, *position.shape[1:3]).max(axis=1))

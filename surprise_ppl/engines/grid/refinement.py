@@ -1,5 +1,6 @@
 """Following the belief with the mesh: split the boxes that err, and start afresh when the pool is full."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -63,6 +64,10 @@ class GridBeliefs(NodeBeliefs):
         belief = NodeBelief(nodes, nodes.log_prior, history, mesh)
         return with_stale_ceilings(belief) if space.extents else belief
 
+    def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array]:
+        belief, matches = super().resumed(leaves)
+        return with_stale_ceilings(belief), matches
+
     def _nodes(self, mesh: Mesh, boxes: Array) -> Nodes:
         position, log_weight, rim = mesh.nodes(self.space, self.order, boxes)
         log_volume = floored(log_weight + self.space.log_jacobian(self.settings, position))
@@ -98,7 +103,9 @@ class GridBeliefs(NodeBeliefs):
                 ],
             )
             current = current._replace(history=None, layout=mesh)
-            return _Search(current, ceiling, assessment, resolved, finished, search.rounds + 1, search.restarts + full)
+            return _Search(
+                current, ceiling, assessment, resolved, finished, search.rounds + 1, search.restarts + full
+            )
 
         mesh, no, none = belief.layout, jnp.zeros((), bool), jnp.asarray(0)
         unknown = Assessment(jnp.zeros_like(mesh.low), mesh.used, no[None], no[None], no[None])
@@ -117,7 +124,9 @@ class GridBeliefs(NodeBeliefs):
         ]
         return Placement(placed, found.improper | found.divergent, findings, end.likelihood_ceiling)
 
-    def _assess(self, belief: NodeBelief, trial: Trial, rule: Learner, tolerance: float) -> tuple[Assessment, Array]:
+    def _assess(
+        self, belief: NodeBelief, trial: Trial, rule: Learner, tolerance: float
+    ) -> tuple[Assessment, Array]:
         """The mesh's errors, and the ceiling of the trial's likelihood on it."""
         nodes, mesh = belief.nodes, belief.layout
         likelihood = bounded(self.space, trial, self.space.program.observed, nodes.position)
@@ -137,7 +146,9 @@ class GridBeliefs(NodeBeliefs):
             )
         ]
         blend = rule.learn(encounter)[0]
-        return assess(encounter, blend, values, likelihood.steepness, self.demands, self.order, tolerance), ceiling
+        return assess(
+            encounter, blend, values, likelihood.steepness, self.demands, self.order, tolerance
+        ), ceiling
 
     def _coarsened(self, old: Mesh, massive: Array) -> Mesh:
         """The least mesh that is nearly as fine as the old one wherever that mattered."""
@@ -168,7 +179,9 @@ class GridBeliefs(NodeBeliefs):
 
         start = (belief.nodes, belief.log_density, belief.ceilings), mesh.stale
         (nodes, log_density, ceilings), stale = lax.while_loop(lambda state: state[1].any(), evaluate, start)
-        nodes = nodes._replace(log_volume=jnp.where(mesh.used[:, None], nodes.log_volume, log_zero(log_density)))
+        nodes = nodes._replace(
+            log_volume=jnp.where(mesh.used[:, None], nodes.log_volume, log_zero(log_density))
+        )
         return NodeBelief(nodes, log_density, belief.history, mesh._replace(stale=stale), ceilings)
 
 

@@ -91,7 +91,9 @@ class Enclosure(NamedTuple):
 class PointFunction:
     """A function of continuous coordinates and a hypothesis, as a flat list of primitives."""
 
-    def __init__(self, function: Callable[[Array, Array], Sequence[Array]], point: Array, hypothesis: Array):
+    def __init__(
+        self, function: Callable[[Array, Array], Sequence[Array]], point: Array, hypothesis: Array
+    ) -> None:
         traced = jax.make_jaxpr(lambda at, held: function(latent_marker.bind(at, name=_COORDINATES), held))
         self.graph, constants = Graph.of(traced(point, hypothesis), whole=_MONOTONIC_CALLS)
         self.known = dict(zip(self.graph.constants, constants, strict=True))
@@ -182,7 +184,9 @@ class _Interpreter:
             return [self._unless_seen(results[0], margin=False)]
         if step.name == "select_n" and step.inputs[0] in forms and results[0].low is not None:
             # The branch that a node takes keeps its own interval, whatever becomes of the switch.
-            (taken,) = _bounded(step, operands | {step.inputs[0]: Interval(operands[step.inputs[0]].value)}, False)
+            (taken,) = _bounded(
+                step, operands | {step.inputs[0]: Interval(operands[step.inputs[0]].value)}, False
+            )
             return [self._unless_seen(results[0], margin=True).widened(jnp.asarray(True), *taken.ends)]
         if step.name == "convert_element_type" and self.function.graph.types[step.inputs[0]].dtype == bool:
             return [self._unless_seen(results[0], margin=True)]

@@ -47,7 +47,9 @@ class NodeBelief(NamedTuple):
 
     def log_present(self, ceiling: bool = False) -> Array:
         """The log density, or its ceiling, with any pending hazards applied."""
-        own, prior = self.ceilings[:2] if ceiling and self.ceilings else (self.log_density, self.nodes.log_prior)
+        own, prior = (
+            self.ceilings[:2] if ceiling and self.ceilings else (self.log_density, self.nodes.log_prior)
+        )
         return floored(self.shares().log_mixture(own, prior)) if isinstance(self.history, Regimes) else own
 
 

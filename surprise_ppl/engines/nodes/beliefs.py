@@ -76,6 +76,17 @@ class NodeBeliefs:
         replay = self.replay(belief.history)
         return replace(replay, shares=belief.shares()) if isinstance(replay, RegimeReplay) else replay
 
+    def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array]:
+        """A saved belief, and whether this model gives the densities that it holds on its nodes."""
+        structure: Any = jax.tree.structure(self.prior._replace(ceilings=None))
+        belief = structure.unflatten(leaves[: structure.num_leaves])
+        position, matters = belief.nodes.position, weighted(belief.nodes, belief.log_density).mass > 1e-9
+        gaps = (
+            self.space.log_prior(self.settings, position) - belief.nodes.log_prior,
+            self.replay(belief.history).log_belief(position) - belief.log_density,
+        )
+        return belief, jnp.where(matters, jnp.abs(jnp.stack(gaps)) < 1e-4, True).all()
+
     def encounter(self, belief: NodeBelief, trial: Trial, improper: Any = False) -> NodeEncounter:
         """The encounter on the belief's present nodes."""
         log_likelihood = self.space.log_likelihood(trial, belief.nodes.position)[0]
@@ -88,7 +99,9 @@ class NodeBeliefs:
         if ceilings := belief.ceilings:
             ceilings = ceilings._replace(belief=jax.lax.stop_gradient(faded(ceilings.belief, ceilings.prior)))
         log_density = faded(belief.log_density, belief.nodes.log_prior)
-        return belief._replace(log_density=log_density, history=belief.history.faded(retention), ceilings=ceilings)
+        return belief._replace(
+            log_density=log_density, history=belief.history.faded(retention), ceilings=ceilings
+        )
 
     def mix(self, belief: NodeBelief, hazard: Array) -> NodeBelief:
         return belief._replace(history=belief.history.mixed(hazard))
@@ -102,7 +115,9 @@ class NodeBeliefs:
         log_likelihood = self.space.log_likelihood(trial.frozen(), belief.nodes.position)[0]
         if self.demands.gradients:
             belief, log_likelihood = self._with_gradients(belief, trial, log_likelihood)
-        return NodeEncounter(self.space, self.demands, belief, trial, log_likelihood, improper, findings, ceiling)
+        return NodeEncounter(
+            self.space, self.demands, belief, trial, log_likelihood, improper, findings, ceiling
+        )
 
     def _frozen(self) -> NodeBeliefs:
         return replace(self, settings=self.settings.frozen())

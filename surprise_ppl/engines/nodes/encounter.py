@@ -62,7 +62,9 @@ class _Factors(NamedTuple):
     likelihood: Array
 
     def blended(self, blend: Blend) -> Array:
-        return linear_combination(*zip((blend.belief, blend.prior, blend.reference, blend.surplus), self, strict=True))
+        return linear_combination(
+            *zip((blend.belief, blend.prior, blend.reference, blend.surplus), self, strict=True)
+        )
 
 
 class NodeEncounter:
@@ -92,7 +94,9 @@ class NodeEncounter:
 
     def _log_factors(self, belief: Array, prior: Array, likelihood: Array) -> _Factors:
         scaled = likelihood + (prior if self._demands.reference == "prior" else 0)
-        return _Factors(belief, prior, jnp.where(self.trial.observed & ~self.improper, scaled, belief), likelihood)
+        return _Factors(
+            belief, prior, jnp.where(self.trial.observed & ~self.improper, scaled, belief), likelihood
+        )
 
     def ceiling(self, blend: Blend) -> Array:
         """The ceiling of the blend's normalised log density."""

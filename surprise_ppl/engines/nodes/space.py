@@ -122,7 +122,7 @@ class Space:
         return values.squeeze(values.ndim - position.ndim)
 
     def _elements(self, read: Callable[..., list[Any]], sites: Iterable[Site]) -> list[Array]:
-        """The log density of each site's elements. It is NaN where a distribution's parameters are invalid."""
+        """The log density of each site's elements. It is NaN where its parameters are invalid."""
         elements = []
         for site in sites:
             conditions = [v for v in site.validities if v.holds in self.program.forms]
@@ -135,7 +135,9 @@ class Space:
     def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
         """(the trial's lanes, *nodes)."""
         sites = list(sites)
-        return weighted_total(trial, sites, self._at(trial, position, lambda read: self._elements(read, sites)))
+        return weighted_total(
+            trial, sites, self._at(trial, position, lambda read: self._elements(read, sites))
+        )
 
     def point_function(self, known: Mapping[Slot, Any], sites: Iterable[Site]) -> PointFunction:
         """The log density of each site's elements, in the lane whose inputs are `known`."""
@@ -161,7 +163,7 @@ class Space:
         return sum((self.value(settings, slot, position) for slot in slots), jnp.zeros(position.shape[1:]))
 
     def draw_prior(self, settings: Trial, key: Array, count: int) -> Array:
-        """The continuous coordinates of draws from the prior, with the discrete sites' values equally likely."""
+        """The continuous coordinates of draws from the prior, with all hypotheses equally likely."""
         continuous = [site for site in self.program.latents if density_of(site).extent != "discrete"]
 
         def draw(known: Mapping[Slot, Any], seeds: Array, hypothesis: Array) -> Array:
