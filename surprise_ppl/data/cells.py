@@ -14,6 +14,7 @@ TEXT = pd.StringDtype("pyarrow")
 MISSING = ("", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "<NA>")
 # Missing among numbers. Among labels they may be labels: a null trial, a response of None, the syllable NA.
 MAYBE_MISSING = ("NA", "None", "null", "NULL")
+ABSENT = MISSING + MAYBE_MISSING
 
 NUMBER = r"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|(?i:inf|infinity))$"
 # Also what is meant as a number but does not read as one: 1,5 or 1 200 or 12% or (3).
@@ -51,6 +52,15 @@ def meaning(value: object) -> Hashable:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+def is_name(cell: str) -> bool:
+    """Whether the cell is neither a number, nor a flag, nor missing."""
+    return cell not in ABSENT and not re.match(f"{NUMBER_LIKE}|{BOOLEAN}", cell)
+
+
+def is_filled(cells: pa.Array) -> np.ndarray:
+    return pc.binary_length(cells).to_numpy() > 0
+
+
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
@@ -62,7 +72,7 @@ def may_contain(cells: pa.Array, mark: str) -> bool:
 
 
 def mostly_numbers(cells: pa.Array) -> bool:
-    present = _missing_to_null(cells, MISSING + MAYBE_MISSING).drop_null()
+    present = _missing_to_null(cells, ABSENT).drop_null()
     sample = present.take(np.linspace(0, len(present) - 1, min(len(present), _CELLS_SAMPLED), dtype=int))
     return 2 * int(matches(sample, f"{NUMBER_LIKE}|{BOOLEAN}").sum()) >= len(sample) > 0
 
@@ -103,7 +113,7 @@ def is_text(column: pd.Series) -> bool:
 
 def looks_like_ids(column: pd.Series) -> bool:
     """Whether the cells have leading zeros or very many digits, which numbers would lose."""
-    cells = _arrow(column)
+    cells = as_text(column)
     return not may_contain(cells, ".") and bool(matches(cells, _ID).any())
 
 
@@ -112,7 +122,7 @@ def looks_like_codes(column: pd.Series) -> bool:
 
     A sign, or a fraction such as 0.5 or 1.05, shows that they are measurements after all.
     """
-    cells = _missing_to_null(_arrow(column), MISSING + MAYBE_MISSING).drop_null()
+    cells = _missing_to_null(as_text(column), ABSENT).drop_null()
     if not all(matches(part, _CODE).all() for part in (cells[:_CELLS_SAMPLED], cells)):
         return False
     cells = cells.unique()
@@ -123,7 +133,7 @@ def looks_like_codes(column: pd.Series) -> bool:
 def same_number(column: pd.Series) -> list[str]:
     """Two codes that would become one number, such as 1.1 and 1.10, if there are any."""
     spellings: dict[Hashable, str] = {}
-    for code in _arrow(column).unique().drop_null().to_pylist():
+    for code in as_text(column).unique().drop_null().to_pylist():
         is_code = re.match(_CODE, code) and not re.match(_ID, code)
         if is_code and (other := spellings.setdefault(meaning(code), code)) != code:
             return [other, code]
@@ -132,7 +142,7 @@ def same_number(column: pd.Series) -> list[str]:
 
 def typed(column: pd.Series) -> pd.Series:
     """Numbers or booleans if every cell is one or is missing; otherwise labels."""
-    values = _missing_to_null(_arrow(column), MISSING + MAYBE_MISSING)
+    values = _missing_to_null(as_text(column), ABSENT)
     if may_contain(values, "−"):
         values = pc.replace_substring_regex(values, "^−", "-")
     first = values.drop_null()[:1]
@@ -155,12 +165,12 @@ def typed_as_ids(column: pd.Series) -> pd.Series:
 
 
 def labels(column: pd.Series) -> pd.Series:
-    return pd.Series(TEXT.__from_arrow__(_missing_to_null(_arrow(column), MISSING)), column.index)
+    return pd.Series(TEXT.__from_arrow__(_missing_to_null(as_text(column), MISSING)), column.index)
 
 
 def doubt(column: pd.Series) -> tuple[int, str] | None:
     """A row, and the reason why it makes these labels unsafe to take as the classes of a model."""
-    cells = _arrow(column)
+    cells = as_text(column)
     distinct = cells.unique().drop_null()
 
     def at(label: str, reason: str) -> tuple[int, str]:
@@ -181,8 +191,8 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
         if twins := same_number(column):
             return at(
                 twins[1],
-                f"and {twins[0]!r} may be two codes or one number. List the codes in `categories`, or give "
-                "decimal='.' to read numbers.",
+                f"and {twins[0]!r} may be two codes or one number. List the codes in `categories`, or read "
+                "numbers by naming the column in `columns` and giving decimal='.'.",
             )
         return at(
             distinct[0].as_py() if len(distinct) else cells.drop_null()[0].as_py(),
@@ -197,7 +207,7 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
 
 def near_duplicate(column: pd.Series) -> tuple[int, str] | None:
     """A row whose label is probably another's, typed differently."""
-    cells = _arrow(column)
+    cells = as_text(column)
     spellings: dict[str, str] = {}
     for label in cells.unique().drop_null().to_pylist():
         plain = " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
@@ -207,8 +217,8 @@ def near_duplicate(column: pd.Series) -> tuple[int, str] | None:
     return None
 
 
-def _arrow(column: pd.Series) -> pa.Array:
-    cells = pa.array(column.map(spell) if column.dtype == object else column, pa.large_string())
+def as_text(column: pd.Series) -> pa.Array:
+    cells = pa.array(column.map(spell) if column.dtype == object else column).cast(pa.large_string())
     return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
 
 

@@ -67,20 +67,29 @@ def write_events(
     dims = _row_dims(result, entities)
     target = Path(path).expanduser()
     single = target.suffix == ".tsv"
-    in_names = set() if single else set(_entity_columns(result, entities).values())
-    events = _events_of(result, dims, {"onset": onset, "duration": duration}, in_names)
-    if events.table.empty:
+    real = ~result[PADDING].variable.astype(bool) if PADDING in result.coords else xr.Variable((), True)
+    places = pd.DataFrame(
+        np.argwhere(real.set_dims({dim: result.sizes[dim] for dim in dims}).values), columns=dims
+    )
+    if places.empty:
         raise InputError("The result has no trials to write.")
+    in_names = {} if single else _entity_columns(result, entities)
     if single:
-        folder, names = target.parent, pd.Series(target.name, events.table.index)
+        folder, names = target.parent, pd.Series(target.name, places.index)
     else:
-        folder, names = target, _file_names(result, events.positions, entities | {"desc": desc}, datatype)
+        folder, names = target, _file_names(result, places, entities | {"desc": desc}, datatype)
+    if "task" in in_names:
+        # The table's own column of tasks stays, unless the files' names repeat it.
+        tasks = map(spell, _at_rows(result[in_names["task"]].variable, places))
+        if not all(f"_task-{task}_" in name for task, name in zip(tasks, names, strict=True)):
+            del in_names["task"]
+    events = _events_of(result, places, {"onset": onset, "duration": duration}, set(in_names.values()))
     table = _without_infinities(events.table, list(events.measures))
 
     # Everything that can be refused is, before the first file is written.
     files = {}
     for name, rows in table.groupby(names, sort=False):
-        positions = events.positions.loc[rows.index]
+        positions = places.loc[rows.index]
         position = _one_sequence(result, positions.drop(columns=TRIAL), str(name))
         rows = _in_order_of_onset(rows, positions[TRIAL], str(name))
         sidecars.require_writable(folder / str(name), overwrite)
@@ -149,6 +158,8 @@ def _in_order_of_onset(rows: pd.DataFrame, trials: pd.Series, name: str) -> pd.D
     parts = rows[[key for key in rows if re.search("block|run|session", fold(key))]].astype(str)
     new_part = parts.ne(parts.shift()).iloc[1:].eq(falls.iloc[1:], axis=0).all().any()
     restarts = falls & (new_part | (known == known.bfill().iloc[0]) & (falls.sum() * 5 <= len(rows)))
+    # Blocks that are only out of order do not overlap in time.
+    restarts &= known[::-1].cummax()[::-1] > known.cummin().shift()
     faults = {
         "has an infinite onset": np.isinf(onset),
         "begins before the last, as if the clock started again. Name the column of runs with run=": restarts,
@@ -182,11 +193,13 @@ class Events(NamedTuple):
     table: pd.DataFrame  # a row for each trial that is not padding
     described: dict[str, dict[str, Any]]  # the sidecar's entry for each column
     measures: dict[str, str]  # the output behind each column that holds one
-    positions: pd.DataFrame  # of each row, along each dimension of the result
 
 
-def _events_of(result: xr.Dataset, dims: list[str], timing: dict[str, Any], in_names: set[str]) -> Events:
-    """`dims` tell the rows apart. The columns `in_names` go into the files' names instead."""
+def _events_of(
+    result: xr.Dataset, positions: pd.DataFrame, timing: dict[str, Any], in_names: set[str]
+) -> Events:
+    """`positions` has each row's index along each dimension. The columns `in_names` are left out."""
+    dims = list(positions)
     sizes = {dim: result.sizes[dim] for dim in dims}
     columns: dict[str, xr.Variable] = {}
     described: dict[str, dict[str, Any]] = {}
@@ -223,8 +236,6 @@ def _events_of(result: xr.Dataset, dims: list[str], timing: dict[str, Any], in_n
     for name, (element, about) in outputs.items():
         columns[name], described[name] = element, about
 
-    real = ~result[PADDING].variable.astype(bool) if PADDING in result.coords else xr.Variable((), True)
-    positions = pd.DataFrame(np.argwhere(real.set_dims(sizes).values), columns=dims)
     # One flat dimension, so that no column's name can clash with that of a dimension.
     flat = {
         f"_{at}": (TRIAL, _at_rows(column, positions), column.attrs)
@@ -232,7 +243,7 @@ def _events_of(result: xr.Dataset, dims: list[str], timing: dict[str, Any], in_n
     }
     table = to_frame(xr.Dataset(flat)).drop(columns=TRIAL).set_axis(list(columns), axis=1)
     flags = table.select_dtypes(["bool", "boolean"])
-    return Events(table.astype(dict.fromkeys(flags, "Int64")), described, measures, positions)
+    return Events(table.astype(dict.fromkeys(flags, "Int64")), described, measures)
 
 
 def _at_rows(variable: xr.Variable, positions: pd.DataFrame) -> np.ndarray:

@@ -19,7 +19,8 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from surprise_ppl.data import cells
 from surprise_ppl.data.arrays import named_columns
-from surprise_ppl.data.rows import ROWS_EXAMINED, Grid, find_header, keep_trials, refuse_summaries
+from surprise_ppl.data.rows import ROWS_EXAMINED, Grid, find_header, keep_trials
+from surprise_ppl.data.sequences import refuse_summaries
 from surprise_ppl.errors import InputError, listed, suggest
 
 LARGEST_FILE = 2**30
@@ -47,6 +48,8 @@ class Layout:
     decimal: str | None = None
     blank_rows: str | None = None
     encoding: str | None = None
+    # The columns that other options name. A first row that holds one is the header.
+    wanted: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, choices in (("decimal", (".", ",")), ("blank_rows", ("skip", "missing"))):
@@ -66,21 +69,30 @@ def read_file(path: Path, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(f"{path} passes the limit of 1 GiB a file. Split it, for instance by subject.")
         if suffix in _PARQUET:
-            return numbered(pd.read_parquet(path)), {}
+            return read_frame(pd.read_parquet(path), str(path), layout), {}
         grid = _read_text(path, layout) if suffix in _TEXT_FILES else _read_sheet(path, layout)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
     keep_trials(grid, layout.header, layout.footer, layout.blank_rows)
     doubts = _use_decimal_points(grid, layout.decimal)
-    if layout.footer != 0:
-        refuse_summaries(grid)
     for at, column in enumerate(grid.columns if suffix in _WORKBOOKS else []):
         grid.columns[at] = pc.replace_substring_regex(column, f"^({_LIKE_THOUSANDS})e0$", r"\1")
         if (row := pc.index(column, _UNCOMPUTED).as_py()) >= 0:
             doubts[at] = f"{grid.line(row)}: a formula has no stored value. {_RECALCULATE}"
     names = _names(grid)
     frame = pa.table(grid.columns, names).to_pandas(types_mapper=lambda _: cells.TEXT, use_threads=False)
-    return frame.set_axis(grid.lines), {names[at]: doubt for at, doubt in doubts.items()}
+    frame = frame.set_axis(grid.lines)
+    if layout.footer != 0:
+        refuse_summaries(frame, f"{grid.place}, line")
+    return frame, {names[at]: doubt for at, doubt in doubts.items()}
+
+
+def read_frame(frame: pd.DataFrame, place: str, layout: Layout) -> pd.DataFrame:
+    """The trials of a table that is already parsed."""
+    frame = numbered(frame).iloc[: -layout.footer if layout.footer else None]
+    if layout.footer != 0:
+        refuse_summaries(frame, f"{place}, row")
+    return frame
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:
@@ -124,7 +136,7 @@ def _read_text(path: Path, layout: Layout) -> Grid:
                 f"{path}, line {skipped + starts[row] + 1}: a quotation mark is left open, so the rows after "
                 "it read as one cell. Close or delete it."
             ) from None
-    return _grid(rows, skipped + starts[:-1] + 1, str(path), layout.header, delimiter)
+    return _grid(rows, skipped + starts[:-1] + 1, str(path), layout, delimiter)
 
 
 def _split(lines: list[str], delimiter: str, *, strict: bool = False) -> Iterator[list[str]]:
@@ -186,7 +198,7 @@ def _read_sheet(path: Path, layout: Layout) -> Grid:
     assert sheet.start is not None
     table = values.to_numpy()[:, sheet.start[1] :].tolist()
     text = pa.array([[_spelt_exactly(cell) for cell in row] for row in table], _ROWS)
-    return _grid(text, np.arange(len(text)) + 1, f"{path}, sheet {name!r}", layout.header, None)
+    return _grid(text, np.arange(len(text)) + 1, f"{path}, sheet {name!r}", layout, None)
 
 
 def _spelt_exactly(cell: object) -> str:
@@ -231,12 +243,12 @@ def _position(address: str) -> tuple[int, int]:
     return int(address.removeprefix(letters)) - 1, column - 1
 
 
-def _grid(rows: pa.Array, lines: np.ndarray, place: str, header: int | None, delimiter: str | None) -> Grid:
+def _grid(rows: pa.Array, lines: np.ndarray, place: str, layout: Layout, delimiter: str | None) -> Grid:
     """The rows below the header as trimmed columns, without those that have neither a name nor a value."""
     rows = pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim(rows.values, _INVISIBLE))
-    first = int(np.searchsorted(lines, header or 0))
+    first = int(np.searchsorted(lines, layout.header or 0))
     head = dict(zip(lines[first:].tolist(), rows[first : first + ROWS_EXAMINED].to_pylist(), strict=False))
-    line = find_header(head, place, header)
+    line = find_header(head, place, layout.header, layout.wanted)
     names = head[line] if line else [""] * len(next(row for row in head.values() if any(row)))
     rows, lines = rows[np.searchsorted(lines, line, "right") :], lines[lines > line]
 

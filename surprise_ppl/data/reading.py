@@ -19,7 +19,7 @@ from surprise_ppl.data.files import (
     in_order,
 )
 from surprise_ppl.data.names import SOURCE_FILE, as_list, fold
-from surprise_ppl.data.parsing import REPEAT, Layout, numbered, read_file
+from surprise_ppl.data.parsing import REPEAT, Layout, read_file, read_frame
 from surprise_ppl.data.sequences import require_one_person
 from surprise_ppl.data.table import Table, Values, categorised, recoded, recoded_categories, rows_where
 from surprise_ppl.errors import InputError, listed
@@ -53,16 +53,17 @@ def read_trials(
         header: the line of the column names, from 1; 0 if there is none.
         footer: how many rows at the end are not trials.
         decimal: "." or ","; the other one then separates thousands.
-        blank_rows: "skip" them, or read them as "missing" trials. "missing" also vouches that the rows
-            without an outcome are trials.
+        blank_rows: "skip" them, or read them as "missing" trials. "missing" also treats every row without
+            an outcome as a trial.
         encoding: of text files, such as "cp1252" or "utf-16". The default is UTF-8.
     """
     columns, where = _mapping(columns, "columns"), _mapping(where, "where")
     recode, categories = _mapping(recode, "recode"), _mapping(categories, "categories")
-    layout = Layout(sheet, header, footer, decimal, blank_rows, encoding)
+    wanted = tuple(map(str, [*columns.values(), *as_list(() if groups is None else groups), *where]))
+    layout = Layout(sheet, header, footer, decimal, blank_rows, encoding, wanted)
     if isinstance(path, pd.DataFrame):
         entities = pd.DataFrame(index=[""])
-        table = Table.join("DataFrame", {"": (numbered(path), {})}, {}, entities)
+        table = Table.join("DataFrame", {"": (read_frame(path, "DataFrame", layout), {})}, {}, entities)
     else:
         table, entities = _read(path, layout, where, categories)
     if table.frame.empty:
@@ -146,7 +147,7 @@ def _prepare(
 ) -> dict[str, str]:
     """Applies the options and types the columns. Returns why some are unsafe as a model's input.
 
-    `numbers` says that the user gave a decimal mark, so that 1.10 is a number and not a code.
+    `numbers` says that the user gave a decimal mark, so that in a chosen column 1.10 is a number.
     """
     categories = dict(categories)
     for name, changes in recode.items():
@@ -160,7 +161,8 @@ def _prepare(
         raise InputError(doubts[name])
     # Ids and codes are found before rows are dropped, so that "10" is text whether or not "09" is kept.
     text = [name for name in table.frame if name not in settled and cells.is_text(table.frame[name])]
-    codes = [] if numbers else [name for name in text if cells.looks_like_codes(table.frame[name])]
+    vouched = {*chosen, "x"} if numbers else set()
+    codes = [name for name in text if name not in vouched and cells.looks_like_codes(table.frame[name])]
     for name in set(groups) & set(text):
         table.frame[name] = cells.typed_as_ids(table.frame[name])
     if not keep.all():

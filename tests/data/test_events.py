@@ -285,3 +285,14 @@ def test_public_data(shared, tmp_path):
                 read(written / file.relative_to(root))[0][["onset", "duration"]],
                 source[["onset", "duration"]],
             )
+
+
+def test_blocks_out_of_order_and_a_column_of_tasks_are_kept(tmp_path):
+    source = tmp_path / "sub-01_task-switch_beh.tsv"
+    source.write_text("onset\tblock\ttask\tx\n5\t2\tform\t1\n6\t2\thue\t2\n1\t1\thue\t4\n2\t1\tform\t5\n")
+    params = {"prior_mean": 0, "prior_sd": 3, "noise": 1}
+    result = sp.observe(sp.observers.gaussian, sp.read_trials(source), params=params, outputs="shannon")
+    sp.write_events(result, tmp_path / "out", duration=0)
+    events = read(tmp_path / "out/sub-01/beh/sub-01_task-switch_events.tsv")[0]
+    assert events.onset.tolist() == [1, 2, 5, 6]
+    assert events.task.tolist() == ["hue", "form", "form", "hue"]

@@ -116,6 +116,8 @@ def test_columns_aligned_by_spaces(read, header):
         ("n;x\n0.5;1.234\n2;2.500\n", "line 2.*'1.234'.*decimal="),
         ("x\n1.1\n1.10\n2E3\n", "line 3.*two codes or one number"),
         ("n,x\n1,2\nx,rt\n3,4\n", "line 3.*second header"),
+        ("k,x,rt\na,1,500\nk,ms,value\na,600,2\n", "line 3.*second header"),
+        ("NA\n1.5\n2.5\n", "header=1"),
         ("x,y\na,b\ny,x\nb,a\n", "line 3.*second header"),
         ('n,x,s\n1,2,"a\n2,3,b\n3,4,"c"\n', "line 2.*quotation"),
         ("1\n2\noops\n3\n", "line 3.*'oops'"),
@@ -148,6 +150,9 @@ def test_refusals_name_the_cause(read, text, message):
         ("n;x\n1;1,234\n2;0,500\n", {}, [1.234, 0.5]),
         ('n,x,keys\n1,1.234,"1,2"\n', {}, [1.234]),
         ("0\n1\n1\n", {"header": 0}, [0, 1, 1]),
+        ("0\n512\n498\n", {"columns": {"x": 0}}, [512, 498]),
+        ("2020,2021\n1,2\n3,5\n", {"columns": {"x": "2021"}}, [2, 5]),
+        ("s,2020\ns1,1\ns2,3\ns3,9\n", {"columns": {"x": "s"}}, ["s1", "s2", "s3"]),
         ("x\n1.05\n1.5\n1.50\n", {}, [1.05, 1.5, 1.5]),
         ("x\n1.5\n1.50\n", {"decimal": "."}, [1.5, 1.5]),
         ("x\n1.10\n2.25\n2e3\n", {}, [1.1, 2.25, 2000]),
@@ -229,7 +234,7 @@ def test_summaries_are_told_from_trials_in_any_language(read, seed):
 def test_codes_keep_their_spelling(read):
     codes = ["1.1", "1.10", "2E3", "1.1"]
     text = "code,x\n" + "".join(f"{code},{x}\n" for code, x in zip(codes, [5, 3, 9, 1], strict=True))
-    assert read(text).code.values.tolist() == codes
+    assert read(text).code.values.tolist() == read(text, decimal=",").code.values.tolist() == codes
     assert read(text, groups=["code"]).code.values.tolist() == codes[:3]
     one = read(text, where={"code": "1.10"})
     assert (one.code.item(), one.x.item()) == ("1.10", 3)

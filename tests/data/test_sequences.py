@@ -21,6 +21,7 @@ def each(*values):
     ("columns", "split"),
     [
         *(({name: each(7, 3, 40)}, name) for name in ["subject_nr", "subjID", "ID", "pid", "Participant"]),
+        *(({name: each(7, 3, 40)}, name) for name in ["sujet", "MTurkID", "run_id", "animal"]),
         ({"wer": each(7, 3, 40), "Durchgang": COUNT + 1}, "wer"),
         ({"wer": each(7, 3, 40), "trial": 2 * COUNT}, "wer"),
         ({"wer": each(7, 3, 40), "clock": 1.5 * COUNT + X / 10}, "wer"),
@@ -52,6 +53,12 @@ def test_people_are_not_pooled(tmp_path, columns, split):
         {"trial": np.arange(31), "since_change": COUNT, "colour": each("red", "green", "blue")},
         {"since_change": [0, 1, 2, *range(20), *range(8)], "mean": np.repeat([0.5, 2.5, 1.5], [3, 20, 8])},
         {"ID": np.arange(31)},
+        {"blocks.thisN": each(0, 1, 2), "trials.thisN": COUNT},
+        {"bloc": each(1, 2, 3), "essai": COUNT},
+        {"practice": np.arange(31) < 12, "trial": [*range(12), *range(19)]},
+        {"onset": 2.5 * np.arange(31), "colour": each("red", "green", "blue"), "movie_id": each(7, 3, 40)},
+        {"trial": np.arange(31), "id": np.arange(31) % 3, "animal": np.resize(["cat", "dog"], 31), "pp": X},
+        {"position": np.arange(31) % 4},
         {"condition": each("stable", "volatile", "test"), "sd": each(10, 25, 5)},
         {"key": np.resize(["f", "j", "j"], 31), "rt": X**2},
     ],
@@ -113,3 +120,62 @@ def test_ids_that_differ_only_in_typing(tmp_path, twin):
     assert merged["x"].sel(subject="ann").values.tolist() == [1, 2]
     apart = sp.read_trials(path, groups=["subject"], categories={"subject": ["ann", twin, "bo"]})
     assert apart.sizes["subject"] == 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_people_show_in_any_order_of_rows(seed):
+    table = pd.DataFrame({"wer": each(7, 3, 40), "trial": COUNT, "x": X})
+    with pytest.raises(sp.InputError, match=r"groups=\['wer'\]"):
+        sp.read_trials(table.sample(frac=1, random_state=seed))
+
+
+def test_blocks_do_not_pool_people_of_any_name():
+    table = pd.DataFrame({"wer": np.repeat([7, 3], 12), "block": np.arange(24) // 6 % 2, "x": X[:24]})
+    table["trial"] = np.arange(24) % 6
+    with pytest.raises(sp.InputError, match=r"groups=\['block', 'wer'\]"):
+        sp.read_trials(table, groups=["block"])
+    assert sp.read_trials(table, groups=["wer"]).x.shape == (2, 12)
+    assert sp.read_trials(table.drop(columns="wer"), groups=["block"]).x.shape == (2, 12)
+
+
+def test_a_lone_column_is_the_outcome():
+    assert sp.read_trials(pd.DataFrame({"ton": each("a", "b", "c")})).sizes["trial"] == 31
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
+@pytest.mark.parametrize(
+    ("columns", "row"),
+    [
+        ({"trial": [1, 2, None], "x": [20, 40, 30]}, 3),
+        ({"trial": ["1", "2", "Mittelwert"], "x": [20, 40, 30]}, 3),
+        ({"trial": [1, 2, 3, None, None], "x": [20, 40, 30, 30, 10]}, 4),
+        ({"block": [1, 1, 1, 2, 2, 2], "trial": [1, 2, None, 1, 2, None], "x": [20, 40, 30, 10, 20, 15]}, 3),
+    ],
+)
+def test_means_are_not_trials(tmp_path, kind, columns, row):
+    table = source = pd.DataFrame(columns)
+    if kind != "frame":
+        getattr(table, f"to_{kind}")(source := tmp_path / f"t.{kind}", index=False)
+    with pytest.raises(sp.InputError, match=f"(row {row}|line {row + 1}): .*mean"):
+        sp.read_trials(source)
+    assert sp.read_trials(source, footer=len(table) - row + 1).x.values.tolist() == columns["x"][: row - 1]
+
+
+def test_a_standard_tone_is_no_standard_deviation():
+    table = pd.DataFrame({"tone": np.resize(["std", "std", "dev"], 31), "x": np.where(COUNT == 4, np.nan, X)})
+    assert_allclose(sp.read_trials(table).x, table.x)
+
+
+@pytest.mark.parametrize(
+    ("columns", "observer"),
+    [
+        ({"trial_type": ["Ton", "Ton", "Kreuz"] * 4}, "gaussian"),
+        ({"trial": [2 * (row // 3) + row % 3 if row % 3 < 2 else None for row in range(12)]}, "gaussian"),
+        ({"was": ["Ton", "Ton", "Kreuz"] * 4}, "transitions"),
+    ],
+)
+def test_other_events_after_only_some_trials(columns, observer):
+    table = pd.DataFrame(columns | {"x": [0, 1, np.nan] * 4})
+    params = PARAMS if observer == "gaussian" else {"classes": 2}
+    with pytest.raises(sp.InputError, match="other events"):
+        sp.observe(getattr(sp.observers, observer), table, params=params)
