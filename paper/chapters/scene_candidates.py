@@ -9,11 +9,10 @@ import xarray as xr
 
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.vision import Layout, surprise_maps
-from surprise_ppl.vision.gaze.clips import Clip, find_clips, saccade_maps
 from surprise_ppl.vision.gaze.metrics import outranked
-from surprise_ppl.vision.gaze.recordings import cells_at
+from surprise_ppl.vision.gaze.recordings import GazeFormat, cells_at, read_gaze, rows_by_clip
 from surprise_ppl.vision.gaze.saccades import Criteria, Landings, find_landings
-from surprise_ppl.vision.gaze.tables import GazeFormat, read_gaze, rows_by_clip
+from surprise_ppl.vision.gaze.scoring import Clip, find_clips, saccade_maps
 from surprise_ppl.vision.models import MapModel, Mapper
 from surprise_ppl.vision.scene import (
     Dinov2,

@@ -331,7 +331,9 @@ class _Summaries:
                     continue
                 if label not in cells.ABSENT or at in (0, self.counter):
                     rows = np.flatnonzero(pc.equal(column, label).to_numpy(False))
-                    clear = len(rows) > 1 or rows[0] > self.last - 3 or at == self.counter
+                    clear = (
+                        len(rows) > 1 or rows[0] > max(self.last - 3, 0.6 * self.last) or at == self.counter
+                    )
                     yield rows, _CHANCE_IF_MARKED if clear else _CHANCE_IF_UNUSUAL
 
     def _summarises(self, row: int, others: np.ndarray, chance: float) -> bool:

@@ -10,8 +10,13 @@ from surprise_ppl.plot.fits import (
     plot_recovery,
     plot_responses,
 )
-from surprise_ppl.plot.gaze import plot_gaze, plot_gaze_agreement, plot_gaze_clips
-from surprise_ppl.plot.scores import plot_against_delta, plot_scores
+from surprise_ppl.plot.scores import (
+    plot_against_delta,
+    plot_gaze,
+    plot_gaze_agreement,
+    plot_gaze_clips,
+    plot_scores,
+)
 from surprise_ppl.plot.trials import plot_trials
 
 __all__ = [

@@ -13,7 +13,7 @@ _HOMES = {
     "Layout": "models",
     "MODELS": "models",
     "MapModel": "models",
-    "OtherObservers": "gaze.other_observers",
+    "OtherObservers": "gaze.metrics",
     "Outlier": "itti_baldi",
     "Scene": "scene",
     "contact_sheet": "overlays",
@@ -40,11 +40,11 @@ def __dir__() -> list[str]:
 
 
 class MissingExtraError(InputError, ModuleNotFoundError):
-    """Something that the user can put right by installing the extra."""
+    """A library of the vision extra is not installed."""
 
 
 def require(library: str) -> ModuleType:
-    """The library, or else an error that says how to install it."""
+    """Import the library, or raise an error that says how to install it."""
     try:
         return importlib.import_module(library)
     except ModuleNotFoundError as error:

@@ -10,10 +10,9 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.groups import keys_in
 from surprise_ppl.experiments.jobs import Outcome, Workplace
-from surprise_ppl.plot.gaze import plot_gaze, plot_gaze_agreement, plot_gaze_clips, ranked
-from surprise_ppl.vision.gaze.clips import find_clips
-from surprise_ppl.vision.gaze.other_observers import OTHER_OBSERVERS
-from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, score_gaze
+from surprise_ppl.plot.scores import plot_gaze, plot_gaze_agreement, plot_gaze_clips, ranked
+from surprise_ppl.vision.gaze.metrics import OTHER_OBSERVERS
+from surprise_ppl.vision.gaze.scoring import FEWEST_TO_CHOOSE_BLUR, describe, find_clips, score_gaze
 
 USUAL_BLURS = [0, 0.5, 1, 2, 3, 4]
 _FOR_VIDEOS = ["itti_baldi", "frame_difference", "central_blob"]

@@ -1,4 +1,4 @@
-"""The scores of maps against gaze, and their bootstrap intervals over clips.
+"""The scores of maps against gaze, their bootstrap intervals, and the ceiling that other observers set.
 
 Shuffled AUC compares a landing with the landings of other clips. NSS and Itti and Baldi's three scores
 compare it with uniformly random places. A model's maps are first reduced to sums for each clip, from which
@@ -7,15 +7,30 @@ any resample of the clips is scored without reading the maps again.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import ndimage
+from scipy.stats import hypergeom
 
-from surprise_ppl.vision.gaze.recordings import VALUES_AT_ONCE, cells_at, standardised
-from surprise_ppl.vision.gaze.saccades import Landings
-from surprise_ppl.vision.models import blurred
+from surprise_ppl.data.cells import spell
+from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.vision.gaze.recordings import (
+    STANDARD_GRID,
+    VALUES_AT_ONCE,
+    GazeFormat,
+    GazeTables,
+    Screen,
+    cells_at,
+    read_gaze,
+    recordings_of,
+    rows_by_clip,
+    standardised,
+)
+from surprise_ppl.vision.gaze.saccades import Landings, check_clock, gaze_at, uncertain_clock
+from surprise_ppl.vision.models import Layout, MapModel, Mapper, blurred, cell_centres
 
 SCORES = {
     "shuffled_auc": "rank of the map at a landing among its values at other clips' landings",
@@ -35,6 +50,8 @@ BINS = len(_EDGES)
 STATISTICS = ("estimate", "low", "high")
 _FEWEST_CLIPS = 3  # With two, every resample that has a shuffled AUC has the same one.
 _TAILS = (0.025, 0.975)
+
+OTHER_OBSERVERS = "other_observers"
 
 
 @dataclass(frozen=True)
@@ -282,3 +299,65 @@ def _summarised(samples: np.ndarray) -> np.ndarray:
     last = np.isfinite(ordered).sum(axis=-1, keepdims=True) - 1
     ends = np.take_along_axis(ordered, np.round(np.maximum(last, 0) * _TAILS).astype(int), axis=-1)
     return np.concatenate([samples[..., :1], ends], axis=-1)
+
+
+def agreement_weights(landings: Landings, panel: int) -> np.ndarray:
+    """The probability (level, landing) that at least 1, 2, … of a panel look within the landing's disc.
+
+    The panel is the saccade's own observer and others drawn at random, so a level means the same however
+    many people watched. A panel that holds everybody gives weights of 0 and 1.
+    """
+    distance = np.linalg.norm(landings.others - landings.position[:, None], axis=-1)
+    counts = np.stack([np.isfinite(distance).sum(axis=1), (distance <= landings.radius).sum(axis=1)])
+    (watching, near), kind = np.unique(counts, axis=1, return_inverse=True)
+    chance = hypergeom(np.maximum(watching, 1), near, np.minimum(panel - 1, watching))
+    return chance.sf(np.arange(panel)[:, None] - 1)[:, kind]
+
+
+def gaze_density(gaze: np.ndarray, screen: Screen, shape: tuple[int, int] = STANDARD_GRID) -> np.ndarray:
+    """Maps (time, y, x) with a Gaussian one cell wide at each known position of gaze (time, recording, 2)."""
+
+    def bumps(centres: np.ndarray, length: float, cells: int) -> np.ndarray:
+        offsets = cell_centres(cells, length) - centres[..., None]
+        return np.nan_to_num(np.exp(-0.5 * (offsets / screen.cell) ** 2))
+
+    down, across = bumps(gaze[..., 1], screen.height, shape[0]), bumps(gaze[..., 0], screen.width, shape[1])
+    return down.swapaxes(1, 2) @ across
+
+
+class OtherObservers(MapModel):
+    """Maps with a Gaussian wherever an observer is looking, except the one to `leave_out`.
+
+    The video's file names its clip, unless `clip` does. `reading` is as in `score_gaze`.
+    """
+
+    name = OTHER_OBSERVERS
+    units = "observers"
+
+    def __init__(self, gaze: GazeTables, leave_out: Any = None, clip: Any = None, **reading: Any) -> None:
+        self._gaze, self._leave_out, self._clip, self._format = gaze, leave_out, clip, GazeFormat.of(reading)
+
+    def frame_size(self, layout: Layout) -> tuple[int, int]:
+        return layout.columns, layout.rows  # the pictures are not used
+
+    def start(self, layout: Layout) -> Mapper:
+        screen, clip = Screen(layout.width, layout.height, np.inf), "clip"
+        if Path(layout.name).is_file():
+            screen, clip = Screen.of_video(layout.name), Path(layout.name).stem
+        clip = clip if self._clip is None else spell(self._clip)
+        rows = rows_by_clip(read_gaze(self._gaze, self._format, clip), [clip])[clip]
+        recordings, _ = recordings_of(rows, clip, screen, self._format)
+        if check_clock(recordings, clip, screen, self._format).suspected.any():
+            raise uncertain_clock(clip, screen)
+        observers = {recording.observer for recording in recordings}
+        if self._leave_out is not None:
+            if (left_out := spell(self._leave_out)) not in observers:
+                raise InputError(
+                    f"{clip!r} has no observer {left_out!r}. {suggest(left_out, sorted(observers))}"
+                )
+            recordings = [recording for recording in recordings if recording.observer != left_out]
+        if not recordings:
+            raise InputError(f"{clip!r} has no other observer.")
+        return lambda frames, times: gaze_density(
+            gaze_at(recordings, times), screen, (layout.rows, layout.columns)
+        )

@@ -4,7 +4,7 @@ from safetensors.numpy import save_file
 
 from surprise_ppl.errors import InputError
 from surprise_ppl.vision.scene import Dinov2
-from surprise_ppl.vision.scene.dinov2 import load_weights
+from surprise_ppl.vision.scene.features import load_weights
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from scipy.stats import norm
 import surprise_ppl as sp
 from surprise_ppl.errors import InputError
 from surprise_ppl.vision.scene import Scene
-from surprise_ppl.vision.scene.dinov2 import Transformer
+from surprise_ppl.vision.scene.features import Transformer
 from tests.vision.films import noise
 
 
