@@ -239,7 +239,7 @@ class ChangeBelief(_SurpriseObserver):
         def score(vectors: np.ndarray, time: float) -> np.ndarray:
             counts = self.shape * _relative_length(vectors)
             with jax.enable_x64(True):
-                prior = Gamma(np.full_like(counts, self.shape), np.ones_like(counts))
+                prior = Gamma(jnp.full_like(counts, self.shape), jnp.ones_like(counts))
                 return np.asarray(_OF_COUNTS[self.measure](prior, counts))
 
         return score
