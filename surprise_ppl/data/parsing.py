@@ -441,7 +441,7 @@ def _follow_repeated_headers(grid: Grid, among: np.ndarray, *, vouched: bool) ->
     names, repeats = [fold(name) for name in grid.header or []], np.zeros_like(among)
     known = pa.array([name.lower() for name in grid.header or [] if name], pa.string())
     hits = sum(pc.is_in(pc.utf8_lower(column), known).to_numpy(False).astype(int) for column in grid.columns)
-    alike = np.greater_equal(2 * hits, max(len(known), 1))
+    alike: np.ndarray = np.asarray(2 * hits >= max(len(known), 1))
     if np.any(hits):
         # A header that shares few names with the first still shows, by words in all the columns of numbers.
         counts = [column for column in grid.columns if cells.mostly_numbers(column)]

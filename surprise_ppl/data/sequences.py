@@ -100,6 +100,8 @@ def require_one_person(
 def _is_flat(column: pd.Series) -> bool:
     if isinstance(column.dtype, pd.ArrowDtype):
         return column.dtype.type not in (list, dict)
+    if column.dtype.kind == "c" or isinstance(column.dtype, pd.SparseDtype):
+        return False
     return column.dtype != object or all(map(pd.api.types.is_scalar, column))
 
 
@@ -114,7 +116,8 @@ def _signs_of_pooling(
     codes = {
         str(name): pd.factorize(column.ffill().bfill())[0]
         for name, column in rows.items()
-        if column.notna().any() and not (column.dtype.kind == "f" and (column.dropna() % 1).any())
+        if column.notna().any()
+        and not (column.dtype.kind == "f" and np.modf(column.dropna().to_numpy(float))[0].any())
     }
     distinct = {name: int(own.max()) + 1 for name, own in codes.items()}
     if people := named(_PERSON, codes):
@@ -193,7 +196,9 @@ def _restarts(values: np.ndarray, falls: np.ndarray, *, named: bool, split: bool
     """
     steps = np.diff(values)
     if named:
-        return bool((steps > 0).sum() >= len(falls) and (split or len(np.unique(values)) < len(values)))
+        # Codes for the kinds of trial fall about as often as they rise.
+        recurs = len(np.unique(values)) < len(values)
+        return bool((steps > 0).sum() >= (1 if split else 2) * len(falls) and (split or recurs))
     lengths = np.diff([0, *falls, len(values)])
     rises = np.delete(steps, falls - 1)
     counts = (rises == 1).all() and np.isin(values[[0, *falls]], (0, 1)).all()
@@ -256,7 +261,8 @@ def require_only_trials(dataset: xr.Dataset, outcome: str, *, needs_pairs: bool)
 
 def refuse_summaries(frame: pd.DataFrame, place: str) -> None:
     """Raises an error at the first row that is probably a total, a mean or a note. The index is the line."""
-    frame = frame[[name for name in frame if frame[name].dtype.kind in "iuf" or cells.is_text(frame[name])]]
+    flat = [name for name in frame if _is_flat(frame[name])]
+    frame = frame[[name for name in flat if frame[name].dtype.kind in "iuf" or cells.is_text(frame[name])]]
     if len(frame) < 3 or frame.empty:
         return
     summaries = _Summaries(frame)

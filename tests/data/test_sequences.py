@@ -59,6 +59,8 @@ def test_people_are_not_pooled(tmp_path, columns, split):
         {"onset": 2.5 * np.arange(31), "colour": each("red", "green", "blue"), "movie_id": each(7, 3, 40)},
         {"trial": np.arange(31), "id": np.arange(31) % 3, "animal": np.resize(["cat", "dog"], 31), "pp": X},
         {"position": np.arange(31) % 4},
+        {"trial": 1 + (X > 0)},
+        {"arrow": pd.array(X, "double[pyarrow]"), "sparse": pd.arrays.SparseArray(X), "complex": 1j * X},
         {"condition": each("stable", "volatile", "test"), "sd": each(10, 25, 5)},
         {"key": np.resize(["f", "j", "j"], 31), "rt": X**2},
     ],
