@@ -12,7 +12,7 @@ hydra:
   output_subdir: null
   callbacks:
     folders:
-      _target_: surprise_ppl.experiments.cli.FolderGuard
+      _target_: surprise_ppl.experiments.folders.FolderGuard
   help:
     template: |
       surprise-ppl: the surprise of each trial to an observer, and what the observer learns from it.
@@ -34,6 +34,8 @@ hydra:
             m for each subject, from the column `response`; see also job=compare and job=recover
         surprise-ppl observer=custom observer.model=models.py:helicopter observer.noise=10
             your own NumPyro function
+        surprise-ppl rule=rules.py:Gated rule.threshold=2
+            your own rule
         surprise-ppl job=video job.path=film.mp4
             surprise maps of a video, their time course and an overlay; without a path, a demonstration
         surprise-ppl job=gaze job.clips=videos 'job.gaze=gaze/*.csv' 'job.model=[itti_baldi,scene]'

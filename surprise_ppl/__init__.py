@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from surprise_ppl.drivers.summarise import summarise
     from surprise_ppl.drivers.trajectory import trajectory
     from surprise_ppl.errors import InputError
-    from surprise_ppl.experiments.runs import load
+    from surprise_ppl.experiments.results import load
     from surprise_ppl.fitting.compare import compare
     from surprise_ppl.fitting.fit import fit, fitted
     from surprise_ppl.fitting.model_checks import learning_rates, recover
@@ -40,7 +40,7 @@ _HOMES = {
     "fitted": "fitting.fit",
     "fixed": "drivers.parameters",
     "learning_rates": "fitting.model_checks",
-    "load": "experiments.runs",
+    "load": "experiments.results",
     "observe": "drivers.observe",
     "read_trials": "data",
     "recover": "fitting.model_checks",

@@ -8,7 +8,7 @@ import xarray as xr
 from paper.chapters.maps import cached_maps
 from paper.desk import Desk
 from surprise_ppl.data import read_netcdf
-from surprise_ppl.experiments.claims import FAILS, HOLDS, UNDECIDED, Interval
+from surprise_ppl.replications.claims import FAILS, HOLDS, UNDECIDED, Interval
 
 SURPRISE, PEOPLE = "itti_baldi", "other_observers"
 COMPARATORS = "variance orientation entropy dct colour intensity flicker motion saliency outlier".split()  # noqa: SIM905

@@ -12,9 +12,9 @@ import surprise_ppl as sp
 from paper.chapters.maps import cached_maps
 from paper.chapters.scene_candidates import ABLATIONS, BASE, COSTLY, tried
 from paper.desk import Desk
-from surprise_ppl.experiments.claims import Interval
-from surprise_ppl.experiments.jobs.gaze import USUAL_BLURS
+from surprise_ppl.experiments.jobs.vision import USUAL_BLURS
 from surprise_ppl.plot.style import COLOURS, GREY, new_figure
+from surprise_ppl.replications.claims import Interval
 from surprise_ppl.vision.gaze.metrics import blurs_leaving_out, resampled_clips, shuffled_auc
 
 _MODELS = ["scene", "scene_shannon", "scene_no_surprise", "scene_filters", "frame_difference"]

@@ -7,8 +7,8 @@ import xarray as xr
 import surprise_ppl as sp
 from paper.desk import Desk
 from surprise_ppl.data import read_netcdf, write_netcdf
-from surprise_ppl.experiments.report.estimates import margin_of
-from surprise_ppl.experiments.volatile.cells import LEVEL, SEED, Row
+from surprise_ppl.replications.claims import margin_of
+from surprise_ppl.replications.volatile import LEVEL, SEED, Row
 
 # Our rule, and the published table's columns for its error and for its parameter.
 _REPLICATED = {

@@ -1,4 +1,4 @@
-"""A user's mistake as one line, in the command's own spelling."""
+"""Reporting a user's mistake in one line, with options spelt as they are on the command line."""
 
 import errno
 import io
@@ -15,7 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.experiments.groups import GROUPS, keys_in
+from surprise_ppl.experiments.config import GROUPS, keys_in
 
 _MISTAKES = (InputError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -36,12 +36,12 @@ _SPELLINGS = {
 
 
 class Mistake(BaseException):
-    """Not an Exception, since Hydra would catch that and add lines of its own."""
+    """An error that the user can put right. It is no Exception, since Hydra would add lines to one."""
 
 
 @contextmanager
 def reporting_mistakes() -> Iterator[None]:
-    """Raises what the user can put right as a Mistake. Anything else is a bug, and keeps its traceback."""
+    """Raise what the user can put right as a Mistake. Anything else is a bug, and keeps its traceback."""
     try:
         yield
     except Exception as error:
@@ -52,18 +52,18 @@ def reporting_mistakes() -> Iterator[None]:
 
 @contextmanager
 def warnings_at_the_end(label: str = "") -> Iterator[None]:
-    """Prints each warning once, if the block succeeds. A mistake's line thus stands alone."""
+    """Print each warning once if the block succeeds, so that an error's line stands alone."""
     with warnings.catch_warnings(record=True) as caught:
         for category in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):
-            warnings.simplefilter("ignore", category)  # between libraries, and not for the user to mend
+            warnings.simplefilter("ignore", category)  # They concern libraries, not the user.
         yield
     for message in dict.fromkeys(str(warning.message) for warning in caught):
-        if "persistent compilation cache" not in message:  # without it JAX only compiles again
+        if "persistent compilation cache" not in message:  # Without it, JAX only compiles again.
             print(f"warning: {label}{_one_line(message)}", file=sys.stderr)
 
 
 def escape_unprintable() -> None:
-    """Prints a character that the console's encoding lacks as an escape, as Python does on stderr."""
+    """Print a character that the console's encoding lacks as an escape, as Python does on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -73,7 +73,7 @@ def is_out_of_room(error: BaseException | None) -> bool:
 
 
 def first_line(error: Exception) -> str:
-    """Of an error that is not the user's."""
+    """Describe an unexpected error by its type and the first line of its message."""
     return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
 
 

@@ -1,11 +1,11 @@
-"""What the command prints. Nothing is read as markup, since labels and paths are the user's own text."""
+"""Text, tables and progress bars. Nothing is read as markup, since labels and paths are the user's own."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,17 +14,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from surprise_ppl.data.names import PADDING, TRIAL
-from surprise_ppl.engines.model.reading import model_name
-
-if TYPE_CHECKING:
-    from surprise_ppl.experiments.jobs import Outcome
-    from surprise_ppl.experiments.study.study import Study
-
 _MOST_ROWS = 12
 _LOG_WIDTH = 200
 _HEADINGS = {"rmse": "RMSE", "ess": "ESS"}
-
 shows_progress = ContextVar("shows_progress", default=True)
 
 
@@ -38,9 +30,9 @@ def say(text: str, style: str | None = None) -> None:
 
 @contextmanager
 def working(description: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar that pulses until it is told how much is done, and of how much."""
+    """Show a progress bar, which pulses until the yielded function is called with (done, total)."""
     console = _console()
-    title = TextColumn("{task.description}", markup=False)  # its first argument is a template
+    title = TextColumn("{task.description}", markup=False)  # Its first argument is a template.
     columns = title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     hidden = not (console.is_terminal and shows_progress.get())
     with Progress(
@@ -48,29 +40,6 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
     ) as progress:
         task = progress.add_task(description, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
-
-
-def show_study(study: Study) -> None:
-    data = study.sample.dataset
-    sizes = {**study.sample.sizes, TRIAL: data.sizes[TRIAL]}
-    sizes = {dim: len(study.seeds) or size if dim == "seed" else size for dim, size in sizes.items()}
-    trials = int((~data[PADDING]).sum()) if PADDING in data.coords else math.prod(sizes.values())
-    groups = " × ".join(f"{size:,} {dim}" for dim, size in sizes.items() if dim != TRIAL)
-    source = data.attrs.get("source") or data.attrs.get("task")
-    say(f"data      {source}: {trials:,} trials" + (f" in {groups}" if groups else ""))
-    say(f"observer  {model_name(study.request.model)}")
-    for key, filled in study.filled.items():
-        say(f"          {key}={filled.value}  ({filled.reason})")
-
-
-def show_outcome(outcome: Outcome) -> None:
-    attrs = outcome.result.attrs
-    if {"rule", "reference", "engine"} <= attrs.keys():
-        say(f"rule      {attrs['rule']}, {attrs['reference']} reference, {attrs['engine']} engine")
-    if not outcome.headline.empty:
-        show_table(outcome.headline)
-    for note in outcome.notes:
-        say(note)
 
 
 def show_table(rows: pd.DataFrame, file: str = "summary.tsv") -> None:
@@ -82,7 +51,7 @@ def show_table(rows: pd.DataFrame, file: str = "summary.tsv") -> None:
     for row in rows.iloc[shown].itertuples(index=False):
         table.add_row(*map(_cell, row))
     console = _console()
-    if not console.is_terminal:  # a log has no edge to fold at
+    if not console.is_terminal:  # A log file has no width at which to wrap.
         console.width = _LOG_WIDTH
     console.print(table)
     if len(shown) < len(rows):
@@ -100,3 +69,19 @@ def _cell(value: Any) -> str:
 def show_files(folder: Path, names: Iterable[str]) -> None:
     say(f"\nSaved in {folder}", "bold")
     say("  " + "  ".join(names))
+
+
+@contextmanager
+def stages(title: str = "") -> Iterator[Callable[[str, int, int], None]]:
+    """Show a progress bar for each stage of a fit in turn."""
+    with ExitStack() as bars:
+        shown = {"": bars.enter_context(working(f"{title}Compiling"))}
+
+        def progress(stage: str, done: int, total: int) -> None:
+            if stage not in shown:
+                bars.close()
+                shown.clear()
+                shown[stage] = bars.enter_context(working(title + stage))
+            shown[stage](done, total)
+
+        yield progress

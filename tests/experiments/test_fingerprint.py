@@ -17,11 +17,10 @@ from omegaconf import OmegaConf
 from scipy import stats
 
 import surprise_ppl as sp
-from surprise_ppl.experiments.arguments import as_override
-from surprise_ppl.experiments.groups import CONF, HYDRA_SETTINGS
-from surprise_ppl.experiments.study.models import forget_local_modules
-from surprise_ppl.experiments.study.preparing import prepare
-from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
+from surprise_ppl.experiments.config import CONF, HYDRA_SETTINGS, as_override
+from surprise_ppl.experiments.fingerprint import fingerprint
+from surprise_ppl.experiments.loading import forget_local_modules
+from surprise_ppl.experiments.prepare import prepare
 
 # Each function reads its own number from a file whenever it is called.
 OWN = """
@@ -75,6 +74,11 @@ def task(seed):
 class Slower(sp.rules.Delta):
     def learn(self, encounter):
         return sp.rules.Delta(self.rate / number("rule")).learn(encounter)
+
+@dataclasses.dataclass(frozen=True)
+class Rival(sp.rules.Delta):
+    def learn(self, encounter):
+        return sp.rules.Delta(self.rate / number("rival")).learn(encounter)
 """
 TABLE = "dataset=table dataset.path=t.csv observer.noise=1"
 FIT = f"{TABLE} rule=delta rule.rate=Beta(2,2)"
@@ -85,7 +89,8 @@ LINES = {
     "response": f"{FIT} job=fit job.response.kind=own.py:response job.response.gain=LogNormal(0,1)",
     "readout": f"{FIT} job=compare job.models=[{{rule:delta,response:{{readout:'own.py:readout'}}}}]",
     "environment": f"{FIT} job=recover job.response.noise=1 job.environment=own.py:environment",
-    "rule": "dataset.trials=5 rule=delta rule._target_=own.Slower",
+    "rule": "dataset.trials=5 rule=delta rule._target_=own.py:Slower",
+    "rival": f"{FIT} job=compare job.response.noise=1 job.models=[delta,own.py:Rival]",
     "task": "seed=[0,1] dataset._target_=own.task ~dataset.trials ~dataset.hazard ~dataset.noise "
     "~dataset.low ~dataset.high observer.noise=1 observer.prior_mean=0 observer.prior_sd=1",
 }
@@ -117,7 +122,10 @@ def own(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("readout", "environment"))) for name in LINES],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("readout", "environment", "rival")))
+        for name in LINES
+    ],
 )
 def test_what_a_function_reads_has_a_say_and_nothing_else_in_its_files_does(own, name):
     first = key_of(LINES[name])

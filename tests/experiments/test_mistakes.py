@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 FILES = {
-    "t.csv": "subject,outcome,tone\n1,1.5,hi\n1,2.5,lo\n2,900,hi\n",
+    "t.csv": "subject,outcome,tone\n1,1.5,hi\n1,2.5,lo\n1,900,hi\n",
     "syntax.py": "\ndef f(:\n",
     "fails.py": "import math\nmath.nothing\n",
     "models.py": "def helicopter(x=None):\n    pass\n",

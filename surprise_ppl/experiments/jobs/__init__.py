@@ -1,35 +1,22 @@
-"""A job is a function from a Study and its own settings to an Outcome, named by a file in conf/job.
+"""The built-in jobs. Each takes a Study or a Workplace and its own settings, and returns an Outcome.
 
-One whose file says `standalone: true` uses no observer, dataset or rule, and gets a Workplace instead.
+Configs, including those saved in run folders, name a job as `surprise_ppl.experiments.jobs.NAME.run`. That
+stands for the function `run_NAME` in one of the modules here, which is imported only when it is needed.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from types import SimpleNamespace
 
-import pandas as pd
-import xarray as xr
-
-from surprise_ppl.experiments.saving import Writer
-
-STANDALONE = "standalone"
+_JOBS = {
+    "observing": ("observe", "summarise", "against_delta", "diagnose"),
+    "fitting": ("fit", "compare", "recover"),
+    "vision": ("video", "gaze"),
+    "papers": ("gaussian", "maze", "volatile"),
+}
 
 
-@dataclass(frozen=True)
-class Workplace:
-    settings: Mapping[str, Any]  # the whole config
-    scratch: Path = Path()  # for unfinished files; the job makes it if it needs it
-
-
-@dataclass(frozen=True)
-class Outcome:
-    result: xr.Dataset | xr.DataTree
-    summary: pd.DataFrame  # saved
-    headline: pd.DataFrame  # printed
-    notes: list[str]  # printed below it
-    figures: Mapping[str, Writer] = field(default_factory=dict)  # by file name
-    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
-    scores: xr.Dataset | None = None  # for a sweep's report
-    stored: Path | None = None  # the file that already holds the result, and that `result.close()` closes
-    failure: str = ""  # a finding that fails the command, once all is saved
+def __getattr__(name: str) -> SimpleNamespace:
+    for module, jobs in _JOBS.items():
+        if name in jobs:
+            return SimpleNamespace(run=getattr(import_module(f"{__name__}.{module}"), f"run_{name}"))
+    raise AttributeError(f"there is no built-in job {name!r}")

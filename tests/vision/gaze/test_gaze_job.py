@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
 from surprise_ppl.experiments.cli import main
-from surprise_ppl.experiments.jobs import Workplace
-from surprise_ppl.experiments.sweeps.fingerprint import fingerprint
+from surprise_ppl.experiments.fingerprint import fingerprint
+from surprise_ppl.experiments.study import Workplace
 
 
 @pytest.fixture

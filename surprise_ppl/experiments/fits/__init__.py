@@ -1,1 +1,0 @@
-"""What `job=fit`, `job=compare` and `job=recover` share."""

@@ -1,1 +1,0 @@
-"""Comparing the jobs of a sweep."""

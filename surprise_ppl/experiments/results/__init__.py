@@ -1,1 +1,0 @@
-"""Reducing and joining results, which may be larger than memory."""

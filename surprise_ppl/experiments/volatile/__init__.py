@@ -1,1 +1,0 @@
-"""Every rule on the volatile tasks of Liakoni, Modirshanechi, Gerstner & Brea (2021)."""

@@ -1,0 +1,1 @@
+from tests.experiments.conftest import command  # noqa: F401
