@@ -78,7 +78,7 @@ def _numerical(program: Program, choice: EngineChoice, reason: str) -> Engine:
         raise InputError(f"The particle engine can't run this model: {no_particles}.{also}")
     if isinstance(choice, Particles):
         return ParticleEngine(space, reason, None, choice)
-    if not no_grid and len(space.extents) > _GRID_IS_CHEAP and not no_particles:
+    if not no_grid and len(space.extents) > _GRID_IS_CHEAP and not (no_particles or space.choices):
         no_grid = f"a grid in {len(space.extents)} dimensions would be slower"
     why = no_grid or "the grid could not resolve it"
     particles = ParticleEngine(space, f"{reason}, and {why}", None, Particles())

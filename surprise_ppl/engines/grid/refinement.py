@@ -57,7 +57,8 @@ class GridBeliefs(NodeBeliefs):
     def prior(self) -> NodeBelief:
         space, frame = self.space, Frame(*[jnp.zeros(0)] * 4)
         if space.extents:
-            frame = Frame.around(space, space.draw_prior(self.settings.frozen(), jax.random.key(0), 255))
+            draws = space.draw_prior(self.settings.frozen(), jax.random.key(0), 255)
+            frame = Frame.around(space, draws[: len(space.extents)])
         mesh = Mesh.roots(space, frame, self.boxes)
         nodes = self._nodes(mesh, jnp.arange(self.boxes))
         history = self.empty_history(1, self.demands.capacity if space.extents else 1)

@@ -1,7 +1,7 @@
 """Finding the peaks of many densities at once, by Newton's method with a line search."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,14 @@ from surprise_ppl.engines.nodes.space import floored
 
 _STEP_LENGTHS = (2.0, 1.0, 0.5, 0.2, 0.03, 1e-3, 1e-6, 1e-12)
 _MOST_STEPS = 40
+
+
+class Densities(Protocol):
+    """Log densities at positions (coordinates, densities, points)."""
+
+    def log_density(self, position: Array) -> Array: ...
+
+    def log_density_and_slope(self, position: Array) -> tuple[Array, Array]: ...
 
 
 class Targets(NamedTuple):
@@ -73,7 +81,7 @@ def _curvature_factor(slope_at: Callable[[Array], Array], position: Array) -> tu
     return jnp.nan_to_num(slope, posinf=0, neginf=0), jnp.where(definite, factor, jnp.sqrt(diagonal))
 
 
-def climb(targets: Targets, start: Array, enough: float) -> Peaks:
+def climb(targets: Densities, start: Array, enough: float) -> Peaks:
     """From each start, until a step promises less than `enough` in log density."""
     lengths = jnp.asarray(_STEP_LENGTHS)
 

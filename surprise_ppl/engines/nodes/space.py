@@ -163,7 +163,7 @@ class Space:
         return sum((self.value(settings, slot, position) for slot in slots), jnp.zeros(position.shape[1:]))
 
     def draw_prior(self, settings: Trial, key: Array, count: int) -> Array:
-        """The continuous coordinates of draws from the prior, with all hypotheses equally likely."""
+        """Positions drawn from the prior, except that the discrete sites' values are equally likely."""
         continuous = [site for site in self.program.latents if density_of(site).extent != "discrete"]
 
         def draw(known: Mapping[Slot, Any], seeds: Array, hypothesis: Array) -> Array:
@@ -178,4 +178,9 @@ class Space:
         choices = jnp.asarray(self.choices, int)
         hypotheses = jax.random.randint(key, (count, len(choices)), 0, choices).astype(float)
         draws = settings.model.in_each_lane(lambda known: jax.vmap(partial(draw, known))(seeds, hypotheses))
-        return draws[..., 0].T
+        return jnp.concatenate([draws[..., 0].T, hypotheses.T])
+
+    def log_draw_density(self, settings: Trial, position: Array) -> Array:
+        """The log density of `draw_prior`'s draws, on the sites as the model declares them."""
+        continuous = [site for site in self.sites if density_of(site).extent != "discrete"]
+        return self._log_density(settings, continuous, position)[0] - math.log(math.prod(self.choices))

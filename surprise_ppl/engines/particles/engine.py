@@ -1,5 +1,6 @@
 """The particle engine and its settings."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +14,7 @@ from surprise_ppl.engines.particles.sampling import ParticleBeliefs
 from surprise_ppl.errors import InputError
 
 MOST_DIMENSIONS = 200
+MOST_HYPOTHESES = 16
 _ISLANDS = 16
 _FEWEST_DRAWS, _MOST_DRAWS = 2**10, 2**22
 
@@ -38,9 +40,12 @@ class Particles:
 
 def particle_obstacle(space: Space) -> str | None:
     """Why particles can't hold this model's beliefs, if they can't."""
-    if space.choices:
+    if not space.extents:
+        return "it has only discrete latent sites, which the grid enumerates exactly"
+    if (hypotheses := math.prod(space.choices)) > MOST_HYPOTHESES:
         return (
-            "it has a discrete latent site, which only the grid enumerates. Sum that site out with a mixture"
+            f"its discrete latent sites have {hypotheses:,} joint values, and particles take up to "
+            f"{MOST_HYPOTHESES}. Sum those sites out with a mixture"
         )
     if len(space.extents) > MOST_DIMENSIONS:
         return f"it has {len(space.extents):,} dimensions, and particles take up to {MOST_DIMENSIONS}"

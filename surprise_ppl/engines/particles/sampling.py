@@ -1,29 +1,52 @@
-"""Drawing each trial's nodes: from the targets' peaks, and by tempering if that serves them badly."""
+"""Drawing each trial's nodes: from the targets' peaks, and by tempering if that serves them badly.
 
+The targets are the densities that the trial's outputs integrate over. An eighth of the draws come from a
+Cauchy distribution about the belief, which covers its tails. In a model that may hide peaks, the search for
+them also follows the model's guides; half of the draws go to the peaks by their mass, a quarter to a product
+of histograms, and an eighth to the prior. In any other model, the peaks get all the rest.
+"""
+
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner
+from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner, Statistic
 from surprise_ppl.engines.model.trial import Fault, Trial
-from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
+from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, times, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
-from surprise_ppl.engines.nodes.space import floored, is_ruled_out
-from surprise_ppl.engines.particles.laplace import Fit, fit_peaks
-from surprise_ppl.engines.particles.proposal import Components, draw, log_proposal
+from surprise_ppl.engines.nodes.space import density_of, floored, is_ruled_out
+from surprise_ppl.engines.particles.guides import guided_starts, may_hide_peaks
+from surprise_ppl.engines.particles.peaks import Fit, fit_peaks
+from surprise_ppl.engines.particles.proposal import (
+    Components,
+    Source,
+    allocate,
+    from_cauchy,
+    from_product,
+    from_tables,
+    pooled,
+)
 from surprise_ppl.engines.particles.tails import examine_tails
 from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, resample, temper
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
 _GOOD, _COLLAPSED = 0.3, 0.02
-_PEAK_ROUNDS, _ROUNDS = 2, 4  # the third adds tempering, and the last distrusts the peaks
+_PEAK_ROUNDS, _ROUNDS = 2, 4  # The later rounds add tempering.
 _PEAKS = 4  # components for each target at its peaks; without tempering, half as many
 _STARTS = 4  # from the prior, and as many from the belief
+_SLIGHT = 1e-4  # A peak with less of the mass gets no component.
+# Where peaks may hide, slight ones are kept too. They can hold much of a variance, or grow on a later trial.
+_MANY_PEAKS, _VERY_SLIGHT = 16, 1e-20
+_GROUPS = 32  # Each target's draws at its peaks are allocated in this many equal groups.
+_OVERDISPERSION = 4.0
 
 _COLLAPSE = Fault(
     "The particles have collapsed: too few draws carry the weight of the belief or of the scaled likelihood. "
@@ -57,6 +80,25 @@ def _where_leading[Tree](flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
     )
 
 
+def _joined(first: Components, second: Components) -> Components:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), first, second)
+
+
+def _diverges(mass: Array, values: Array, power: int) -> Array:
+    """Whether the moment is infinite, for each element of the values.
+
+    The draws reach about 10⁸ widths, or on a log scale as far as numbers go. A moment diverges if the
+    farthest of them hold a good part of it, although they hold next to none of the probability.
+    """
+    mass, values = lax.stop_gradient((mass.ravel() / mass.shape[-1], values.reshape(*values.shape[:-3], -1)))
+    distance = jnp.abs(values - values[..., mass.argmax(), None])
+    reach = jnp.nan_to_num(distance).max(axis=-1, keepdims=True)
+    far = distance > jnp.minimum(reach / 100, float(jnp.finfo(mass.dtype).max) ** 0.15)
+    integrand = times(mass, distance**power)
+    far_mass, far_part = (jnp.where(far, part, 0).sum(axis=-1) for part in (mass, integrand))
+    return (far_mass < 1e-5) & (far_part > 0.1 * integrand.sum(axis=-1)) | jnp.isinf(far_part)
+
+
 @dataclass(frozen=True)
 class ParticleBeliefs(NodeBeliefs):
     draws: int  # for each island
@@ -77,15 +119,28 @@ class ParticleBeliefs(NodeBeliefs):
     def _draws(self) -> int:
         return self.draws * self._target_count // 4
 
+    @cached_property
+    def _guided(self) -> bool:
+        return may_hide_peaks(self.space)
+
+    @property
+    def _groups(self) -> int:
+        return min(_GROUPS, self._draws // 2 // self._target_count)
+
+    @property
+    def _widest(self) -> Blend:
+        return PRIOR if self.demands.mixes else BELIEF
+
     @property
     def prior(self) -> NodeBelief:
         """Its nodes only suggest where to look. Every trial draws its own."""
         draws = self._prior_draws(self.key, self._draws * self.islands)
         position = draws.reshape(len(draws), self._draws, 1, self.islands)
         log_prior = floored(self.space.log_prior(self.settings, position))
+        log_drawn = floored(self.space.log_draw_density(self.settings, position))
         nodes = Nodes(
             position,
-            -log_prior * ~is_ruled_out(log_prior) - jnp.log(self._draws),
+            -log_drawn * ~is_ruled_out(log_drawn) - jnp.log(self._draws),
             log_prior,
             jnp.zeros_like(log_prior),
         )
@@ -127,7 +182,8 @@ class ParticleBeliefs(NodeBeliefs):
             starting, drawing = jax.random.split(jax.random.fold_in(trial_key, last.number))
             blends = [*self._fixed, *[Blend(*last.layout.blend)] * (self._target_count - len(self._fixed))]
             targets = self._targets(history, trial, blends)
-            fit = fit_peaks(targets, self._starts(last, starting), _PEAKS)
+            count, slight = (_MANY_PEAKS, _VERY_SLIGHT) if self._guided else (_PEAKS, _SLIGHT)
+            fit = fit_peaks(targets, self._starts(last, targets, starting), count, slight, self._guided)
             improper, divergent = self._tails(fit.components, history, trial)
             # Draws aimed at an improper density would be wasted, so they go to the belief.
             wasted = improper & jnp.asarray([blend is SCALED_LIKELIHOOD for blend in blends])
@@ -141,7 +197,8 @@ class ParticleBeliefs(NodeBeliefs):
             blend, _ = rule.learn(encounter)
             lost = self._has_lost_mass(encounter.unmixed[0].log_normaliser - known_mass)
             share = jnp.where(lost, 0, encounter.effective_sample_size(blend)[0] / each)
-            anchors = fit.components.centre[:, :2].reshape(-1, len(nodes.position)).T
+            centres = jnp.concatenate([fit.components.centre, fit.components.hypothesis], axis=-1)
+            anchors = centres[:, :2].reshape(-1, len(nodes.position)).T
             powers = jnp.stack([jnp.mean(jnp.asarray(power, float)) for power in blend])
             new = Layout(anchors, jnp.where(trial.observed, powers, layout.blend), layout.trials + 1)
             finished = (share > _GOOD) | (last.number + 1 == _ROUNDS) | (improper & self.demands.must_scale)
@@ -157,60 +214,138 @@ class ParticleBeliefs(NodeBeliefs):
         ]
         return Placement(NodeBelief(end.nodes, end.log_density, history, end.layout), unusable, findings)
 
+    def summary(self, belief: NodeBelief, site: str, statistic: Statistic) -> Array:
+        """A moment that diverges is infinite, or NaN if it is a mean with tails on both sides."""
+        result = super().summary(belief, site, statistic)
+        (latent,) = (latent for latent in self.space.sites if latent.name == site)
+        extent = density_of(latent).extent
+        if statistic not in ("mean", "sd") or extent not in ("real", "half"):
+            return result
+        mass = weighted(belief.nodes, belief.log_present()).mass
+        values = self.space.value(self.settings, latent.value, belief.nodes.position)
+        if statistic == "sd":
+            return jnp.where(_diverges(mass, values, 2)[..., None], jnp.inf, result)
+        beyond = jnp.nan if extent == "real" else jnp.inf * jnp.sign(lax.stop_gradient(result))
+        return jnp.where(_diverges(mass, values, 1)[..., None], beyond, result)
+
     def _has_lost_mass(self, change: Array) -> Array:
         """Weights can be even and yet miss a whole region. Then two sets of draws disagree on the total."""
         if not self.space.prior_is_normalised:
             return jnp.asarray(False)
         return ~(jnp.abs(change.mean()) <= 0.02 + jnp.minimum(5 * change.std() / self.islands**0.5, 0.3))
 
-    def _starts(self, last: _Round, key: Array) -> Array:
-        from_prior, from_belief = jax.random.split(key)
+    def _starts(self, last: _Round, targets: Targets, key: Array) -> Array:
+        """The points from which peaks are sought, as (coordinates, targets, points)."""
+        from_prior, from_belief, guiding = jax.random.split(key, 3)
         mass = weighted(last.nodes, last.log_density).mass[:, 0, 0]
-        held = last.nodes.position[:, resample(from_belief, jnp.log(mass), _STARTS), 0, 0]
-        starts = jnp.concatenate([last.layout.anchors, held, self._prior_draws(from_prior, _STARTS)], axis=1)
+        count = _MANY_PEAKS if self._guided else _STARTS
+        held = last.nodes.position[:, resample(from_belief, jnp.log(mass), count), 0, 0]
+        drawn = self._prior_draws(from_prior, count)
+        parts = [held, drawn]
+        if self._guided:
+            guided = guided_starts(self.space, targets.trial, targets.replay.history, held, drawn, guiding)
+            parts = [held[:, :: count // _STARTS], self._dispersed(drawn), self._last_peaks(last), guided]
+        starts = jnp.concatenate([last.layout.anchors, *parts], axis=1)
         return jnp.broadcast_to(starts[:, None], (len(starts), self._target_count, starts.shape[1]))
 
-    def _nodes(self, targets: Targets, fit: Fit, attempt: Array, key: Array) -> Nodes:
-        drawing, seeding, moving, defending = jax.random.split(key, 4)
-
-        def drawn(components: Components, from_prior: int = 0) -> tuple[Array, Array]:
-            flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), components)
-            position = draw(flat, drawing, self._draws - from_prior, self.islands)[:, :, None]
-            if not from_prior:
-                return position, -log_proposal(flat, position) - jnp.log(self._draws)
-            others = self._prior_draws(defending, from_prior * self.islands)
-            position = jnp.concatenate([position, others.reshape(-1, from_prior, 1, self.islands)], axis=1)
-            return position, -jnp.logaddexp(
-                log_proposal(flat, position) + jnp.log(self._draws - from_prior),
-                targets.log_prior(position) + jnp.log(from_prior),
-            )
-
-        def with_tempering() -> tuple[Array, Array]:
-            fitted = fit_mixture(temper(targets, self._prior_draws(seeding, POPULATION), moving), _PEAKS)
-            fitted = _where_leading(jnp.isfinite(fitted.factor).all(axis=(-2, -1)), fitted, fit.components)
-            trusted = (fit.unserved < 1) & (attempt < _ROUNDS - 1)  # a false peak would do harm
-            peaks = _where_leading(trusted, fit.components, fitted)
-            both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), peaks, fitted)
-            # Only the prior itself has the shape of a funnel's neck, so it gives some of the draws.
-            count = 2 * _PEAKS * self._target_count
-            return drawn(both, self._draws // 4 // count * count * self.space.prior_is_normalised)
-
-        position, log_weight = lax.cond(
-            (attempt >= _PEAK_ROUNDS) | (fit.unserved.max() > 0.01),
-            with_tempering,
-            lambda: drawn(jax.tree.map(lambda part: part[:, : _PEAKS // 2], fit.components)),
+    def _dispersed(self, drawn: Array) -> Array:
+        """Draws from the prior, of which half are moved outwards, with each hypothesis in turn."""
+        choices, continuous = self.space.choices, drawn[: len(self.space.extents)]
+        centre, index = continuous.mean(axis=1, keepdims=True), np.arange(drawn.shape[1])
+        spread = centre + (continuous - centre) * np.where(index < len(index) // 2, 1, _OVERDISPERSION)
+        return jnp.vstack(
+            [spread, *(np.unravel_index(index % math.prod(choices), choices) if choices else ())]
         )
+
+    def _last_peaks(self, last: _Round) -> Array:
+        """The highest node at each peak of the rule's last target. Its first groups of draws have one each."""
+        size, rows = self._draws // 2 // self._target_count, slice(None, self._draws // 2)
+        position = last.nodes.position[:, rows][:, -size:].reshape(len(last.nodes.position), self._groups, -1)
+        highest = last.log_density[rows][-size:].reshape(self._groups, -1).argmax(axis=1)
+        return position[:, jnp.arange(self._groups), highest][:, :_MANY_PEAKS]
+
+    def _nodes(self, targets: Targets, fit: Fit, attempt: Array, key: Array) -> Nodes:
+        sample = self._sample_many_peaks if self._guided else self._sample_few_peaks
+        position, log_weight = (part[..., None, :] for part in sample(targets, fit, attempt, key))
         log_volume = floored(log_weight + self.space.log_jacobian(self.settings, position))
         log_prior = floored(self.space.log_prior(self.settings, position))
         return Nodes(position, log_volume, log_prior, jnp.zeros_like(log_volume))
+
+    def _sample_few_peaks(
+        self, targets: Targets, fit: Fit, attempt: Array, key: Array
+    ) -> tuple[Array, Array]:
+        drawing, tempering, defending, from_prior = jax.random.split(key, 4)
+        cauchy, rest = self._from_cauchy(fit, defending, self._draws // 8), self._draws * 7 // 8
+
+        def at_peaks() -> tuple[Array, Array]:
+            components = jax.tree.map(lambda part: part[:, : _PEAKS // 2], fit.components)
+            return pooled([from_tables(components, drawing, rest, self.islands), cauchy])
+
+        def with_tempering() -> tuple[Array, Array]:
+            fitted = self._tempered(targets, fit, tempering)
+            # On the last attempt the wider copies give way to tempering, but the peaks themselves stay.
+            kept = ~fit.peakless[:, None] & ((attempt < _ROUNDS - 1) | (fit.shares > 0))
+            both = _joined(_where_leading(kept, fit.components, fitted), fitted)
+            # Only the prior itself has the shape of a funnel's neck, so it gives some of the draws.
+            unit = 2 * _PEAKS * self._target_count
+            tabulated = (rest - self._draws // 4 * self.space.prior_is_normalised) // unit * unit
+            tables = from_tables(both, drawing, tabulated, self.islands)
+            if self.space.prior_is_normalised:
+                return pooled([tables, cauchy, self._from_prior(from_prior, rest - tabulated)])
+            return pooled([tables, self._from_cauchy(fit, defending, self._draws - tabulated)])
+
+        unserved = fit.peakless | (fit.shares[:, _PEAKS // 2 :].sum(axis=1) > 0.01)
+        return lax.cond((attempt >= _PEAK_ROUNDS) | unserved.any(), with_tempering, at_peaks)
+
+    def _sample_many_peaks(
+        self, targets: Targets, fit: Fit, attempt: Array, key: Array
+    ) -> tuple[Array, Array]:
+        drawing, tempering, defending, from_prior, crossing = jax.random.split(key, 5)
+        components, shares = fit.components, fit.shares
+        if not self.space.choices:  # Tempering moves only continuous coordinates.
+            tempers = (attempt >= _PEAK_ROUNDS) | fit.peakless.any()
+            unused = jax.tree.map(lambda part: part[:, :_PEAKS], components)
+            fitted = lax.cond(tempers, lambda: self._tempered(targets, fit, tempering), lambda: unused)
+            components = _joined(components, fitted)
+            shares = jnp.concatenate([shares, jnp.full((len(shares), _PEAKS), tempers / _PEAKS)], axis=1)
+        assert fit.product
+        prior_count = self._draws // 8 * self.space.prior_is_normalised
+        return pooled(
+            [
+                from_tables(
+                    components, drawing, self._draws // 2, self.islands, allocate(shares, self._groups)
+                ),
+                from_product(fit.product, crossing, self._draws // 4, self.islands),
+                self._from_cauchy(fit, defending, self._draws // 4 - prior_count),
+                *([self._from_prior(from_prior, prior_count)] if prior_count else []),
+            ]
+        )
+
+    def _tempered(self, targets: Targets, fit: Fit, key: Array) -> Components:
+        """Components fitted to a tempered population. The peaks' stand in for any that fail."""
+        seeding, moving = jax.random.split(key)
+        fitted = fit_mixture(temper(targets, self._prior_draws(seeding, POPULATION), moving), _PEAKS)
+        peaks = jax.tree.map(lambda part: part[:, :_PEAKS], fit.components)
+        return _where_leading(jnp.isfinite(fitted.factor).all(axis=(-2, -1)), fitted, peaks)
+
+    def _from_cauchy(self, fit: Fit, key: Array, count: int) -> Source:
+        """About the main peaks of the beliefs before and after the trial."""
+        pair = jnp.array([self._fixed.index(self._widest), self._target_count - 1])
+        return from_cauchy(jax.tree.map(lambda part: part[pair, 0], fit.components), key, count, self.islands)
+
+    def _from_prior(self, key: Array, count: int) -> Source:
+        space, settings = self.space, self.settings
+        return Source(
+            self._prior_draws(key, count * self.islands).reshape(-1, count, self.islands),
+            lambda at: floored(space.log_draw_density(settings, at) + space.log_jacobian(settings, at)),
+        )
 
     def _tails(self, components: Components, history: Any, trial: Trial) -> tuple[Array, Array]:
         """Whether the scaled likelihood, and whether a divergence that involves it, runs off to infinity."""
         if not self.demands.scaled_likelihood:
             return jnp.asarray(False), jnp.asarray(False)
-        widest = PRIOR if self.demands.mixes else BELIEF
-        pair = jnp.array([self._fixed.index(widest), self._fixed.index(SCALED_LIKELIHOOD)])
+        pair = jnp.array([self._fixed.index(self._widest), self._fixed.index(SCALED_LIKELIHOOD)])
         main = jax.tree.map(lambda part: part[pair, :1], components)
-        others = self._targets(history, trial, [SCALED_LIKELIHOOD, widest])
+        others = self._targets(history, trial, [SCALED_LIKELIHOOD, self._widest])
         improper, divergent = examine_tails(main, others, self.demands)
         return improper & trial.observed[0], divergent & trial.observed[0]

@@ -11,8 +11,7 @@ from jax import Array
 from surprise_ppl.engines.interface import Demands
 from surprise_ppl.engines.nodes.climbing import Targets, ridge
 from surprise_ppl.engines.nodes.space import is_ruled_out
-from surprise_ppl.engines.particles.laplace import along_axes
-from surprise_ppl.engines.particles.proposal import LOG_CELL_LENGTHS, Components
+from surprise_ppl.engines.particles.proposal import LOG_CELL_LENGTHS, Components, along_axes
 
 
 def examine_tails(main: Components, others: Targets, demands: Demands) -> tuple[Array, Array]:

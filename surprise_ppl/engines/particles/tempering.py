@@ -139,4 +139,4 @@ def fit_mixture(position: Array, count: int) -> Components:
     (mean, covariance), _ = lax.scan(refit, start, length=_FITTING_ROUNDS)
     profile = -(_TAIL_DEGREES + 1) / 2 * jnp.log1p(KNOTS**2 / _TAIL_DEGREES)
     factor = jnp.linalg.cholesky(jnp.linalg.inv(covariance))
-    return Components(mean, factor, jnp.broadcast_to(profile, (*mean.shape, len(KNOTS))))
+    return Components(mean, factor, jnp.broadcast_to(profile, (*mean.shape, len(KNOTS))), mean[..., :0])
