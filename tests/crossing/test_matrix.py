@@ -25,8 +25,8 @@ RULES = {
     "ReducedBayes": rules.ReducedBayes(0.1),
 }
 TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
-# The sd of a variance converges slowly, and most slowly under the rules that keep the belief wide.
-DRAWS = {"gaussian_unknown_variance": dict.fromkeys(RULES, 2**17) | {"Delta": 2**19, "SMiLe": 2**19}}
+# The sd of a variance converges slowly, so this observer gets the default number of draws.
+DRAWS = {"gaussian_unknown_variance": 2**14}
 
 _rng = np.random.default_rng(0)
 _JUMP = {"x": _rng.normal([0, 0, 0, 0, 5, 5], 1.0)}
@@ -78,7 +78,7 @@ def sequences(observer):
 def settings(observer, rule, engine):
     _, params, reference = OBSERVERS[observer]
     if engine == "particles":
-        engine = sp.engines.Particles(DRAWS[observer][rule] if observer in DRAWS else 2**12)
+        engine = sp.engines.Particles(DRAWS.get(observer, 2**12))
     return {"rule": RULES[rule], "params": params, "reference": reference, "engine": engine}
 
 

@@ -26,7 +26,6 @@ def assert_within_errors(result, exact, most_error=0.02):
     for name, truth in exact.items():
         error, scale = result[f"{name}_se"].values, np.maximum(1, np.abs(truth))
         miss = np.abs(result[name].values - truth)
-        print(f"{name}: miss {np.max(miss / scale):.4f}, z {np.max(miss / error):.1f}, se {np.max(error / scale):.4f}")
         assert (miss < 5 * error + 1e-3 * scale).all(), name
         assert (error < most_error * scale).all(), name
 
@@ -59,7 +58,10 @@ def test_families_among_other_latents(name):
     for seed in range(5):
         case, y = FAMILIES[name](seed, TRIALS), np.random.default_rng(seed).normal(1, 1, (TRIALS, 3))
         others = summed(nodes, weights, norm(nodes, 0, 3), norm(y.T[..., None], nodes), rule)
-        own, case = case.exact(rule), case._replace(model=among_others(case.model), data={**case.data, "y": y})
+        own, case = (
+            case.exact(rule),
+            case._replace(model=among_others(case.model), data={**case.data, "y": y}),
+        )
         result = case.observe(rule=rule, outputs=list(others), seed=seed)
         assert result.attrs["engine"] == "particles"
         assert_within_errors(result, {output: own[output] + others[output] for output in others})
@@ -111,11 +113,18 @@ def test_an_outlier_mixture_in_each_dimension():
 
     for seed, noise in enumerate([1, 1, 0.1, 0.01]):
         rng = np.random.default_rng(seed)
-        x = rng.normal(np.take_along_axis(rng.uniform(-250, 250, (3, 4)), rng.integers(3, size=(TRIALS, 4)), 0), noise)
+        x = rng.normal(
+            np.take_along_axis(rng.uniform(-250, 250, (3, 4)), rng.integers(3, size=(TRIALS, 4)), 0), noise
+        )
         nodes, weights = line(-700, 700, noise / TRIALS**0.5)
-        columns = [np.logaddexp(np.log(0.9) + norm(v, nodes, noise), np.log(0.1) + norm(v, 0, 100)) for v in x.T[..., None]]
+        columns = [
+            np.logaddexp(np.log(0.9) + norm(v, nodes, noise), np.log(0.1) + norm(v, 0, 100))
+            for v in x.T[..., None]
+        ]
         exact = summed(nodes, weights, norm(nodes, 0, 100), columns, Bayes())
-        assert_within_errors(sp.observe(model, x, params={"noise": noise}, outputs=list(exact), seed=seed), exact, 0.04)
+        assert_within_errors(
+            sp.observe(model, x, params={"noise": noise}, outputs=list(exact), seed=seed), exact, 0.04
+        )
 
 
 @slow
@@ -128,5 +137,7 @@ def test_256_peaks_in_eight_dimensions():
     for seed in range(3):
         rng = np.random.default_rng(seed)
         x = rng.normal(rng.uniform(20, 200, 8), 0.1, (TRIALS, 8))
-        exact = summed(nodes, weights, norm(nodes, 30, 100), norm(x.T[..., None], np.abs(nodes), 0.1), Bayes())
+        exact = summed(
+            nodes, weights, norm(nodes, 30, 100), norm(x.T[..., None], np.abs(nodes), 0.1), Bayes()
+        )
         assert_within_errors(sp.observe(model, x, outputs=list(exact), seed=seed), exact, 0.04)

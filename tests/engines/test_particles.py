@@ -8,7 +8,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import surprise_ppl as sp
-from surprise_ppl.observers import student_t
+from surprise_ppl.observers import gaussian_unknown_variance, student_t
 from surprise_ppl.rules import Bayes, SMiLe
 from tests.engines import quadrature
 from tests.engines.cases import RULES, case, jumping
@@ -65,6 +65,47 @@ def test_student_t(rule):
     assert all(result["ess"].min() > 1000 for result, _ in runs)
     again = sp.observe(student_t, x[:70], rule=rule, params=params, engine="particles", seed=seed)
     np.testing.assert_array_equal(again["shannon"], runs[-1][0]["shannon"][:70])
+
+
+@slow
+def test_the_moments_of_a_heavy_tailed_belief():
+    """They are unbiased and their errors cover, and those that diverge are infinite."""
+    x = np.random.default_rng(0).normal([0, 0, 0, 0, 5, 5], 1.0)
+
+    def run(noise_trials, **settings):
+        params = {"prior_mean": 1.0, "prior_sd": 3.0, "prior_noise": 1.0, "noise_trials": noise_trials}
+        return sp.observe(
+            gaussian_unknown_variance, x, rule=SMiLe(0.2), params=params, reference="prior", **settings
+        )
+
+    names = ["mean_sd", "variance_mean", "variance_sd"]
+    for noise_trials in (8.0, 5.0):
+        exact, runs = run(noise_trials), [run(noise_trials, engine="particles", seed=s) for s in range(12)]
+        for name in names:
+            miss = np.array([result[name] - exact[name] for result in runs])
+            assert np.abs(miss.mean(axis=0) / exact[name]).max() < 0.025, name
+            assert np.mean(np.abs(miss) < [2 * result[f"{name}_se"] for result in runs]) >= 0.85, name
+    for noise_trials in (3.5, 3.0, 1.5):
+        exact, result = run(noise_trials), run(noise_trials, engine="particles")
+        assert np.isinf(exact["variance_sd"]).any()
+        for name in names:
+            np.testing.assert_array_equal(np.isinf(result[name]), np.isinf(exact[name]), name)
+
+
+@slow
+def test_moments_diverge_under_polynomial_tails():
+    """The belief's tails fall with the power degrees + 1, and each trial adds as much again."""
+
+    def model(x=None, degrees=1.0):
+        sample("x", dist.StudentT(degrees, sample("s", dist.StudentT(degrees))), obs=x)
+
+    for degrees, moments in [(0.8, 0), (2.0, 1), (2.5, 2)]:
+        outputs = ["s_mean_before", "s_sd_before"]
+        result = sp.observe(
+            model, [1.0, 2.0], params={"degrees": degrees}, outputs=outputs, engine="particles"
+        )
+        assert np.isnan(result["s_mean_before"].values).tolist() == [moments < 1, False]
+        assert np.isinf(result["s_sd_before"].values).tolist() == [moments < 2, False]
 
 
 @slow

@@ -2,7 +2,7 @@
 
 A narrow peak on a flat floor, such as a mixture's, can't be found by drawing or by climbing from afar.
 But some value inside the model marks its place: a residual is zero there, or a mixture's component is at
-its top. Such a value is a *guide*. It is smooth where the density is flat, so it can be climbed from anywhere.
+its top. Such a value is a *guide*. It is smooth where the density is flat, so a climb can start anywhere.
 """
 
 import math
@@ -24,17 +24,19 @@ from surprise_ppl.engines.nodes.replay import with_slope
 from surprise_ppl.engines.nodes.space import Space, floored
 
 # Each of these densities has one broad-flanked peak in its value and in each of its parameters.
-_ONE_PEAK_FAMILIES = frozenset(
-    "Normal MultivariateNormal LowRankMultivariateNormal LogNormal HalfNormal HalfCauchy Laplace Logistic "
-    "Gumbel Gamma InverseGamma Exponential Chi2 Weibull Pareto Uniform Beta BetaProportion Dirichlet LKJ "
-    "LKJCholesky Bernoulli Binomial BetaBinomial Categorical Multinomial OrderedLogistic Geometric Poisson "
-    "GammaPoisson NegativeBinomial NegativeBinomial2 LeftTruncatedDistribution RightTruncatedDistribution "
-    "TwoSidedTruncatedDistribution".split()
-)
+_ONE_PEAK_FAMILIES = {
+    *("Normal", "MultivariateNormal", "LowRankMultivariateNormal", "Laplace", "Logistic", "Gumbel"),
+    *("LogNormal", "HalfNormal", "HalfCauchy", "Gamma", "InverseGamma", "Exponential", "Chi2", "Weibull"),
+    *("Pareto", "Uniform", "Beta", "BetaProportion", "Dirichlet", "LKJ", "LKJCholesky"),
+    *("Bernoulli", "Binomial", "BetaBinomial", "Categorical", "Multinomial", "OrderedLogistic"),
+    *("Geometric", "Poisson", "GammaPoisson", "NegativeBinomial", "NegativeBinomial2"),
+    *("LeftTruncatedDistribution", "RightTruncatedDistribution", "TwoSidedTruncatedDistribution"),
+}
 _SUMS = {*MOVED_OPERANDS, "add", "sub", "neg", "reduce_sum", "cumsum", "convert_element_type"}
-_MONOTONIC = _SUMS | set(
-    "mul div dot_general exp expm1 log log1p sqrt rsqrt logistic tanh erf erfc max min cholesky".split()
-)
+_MONOTONIC = {
+    *(*_SUMS, "mul", "div", "dot_general", "cholesky", "max", "min", "sqrt", "rsqrt"),
+    *("exp", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc"),
+}
 _MONOTONIC_CALLS = ("logaddexp", "relu", "logit", "log_ndtr")
 
 _FEWEST_STARTS, _MOST_STARTS = 24, 64  # from the guides of the prior and the present trial

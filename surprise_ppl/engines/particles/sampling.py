@@ -18,12 +18,13 @@ from jax import Array, lax
 
 from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner, Statistic
 from surprise_ppl.engines.model.trial import Fault, Trial
-from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, times, weighted
+from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
 from surprise_ppl.engines.nodes.space import density_of, floored, is_ruled_out
 from surprise_ppl.engines.particles.guides import guided_starts, may_hide_peaks
+from surprise_ppl.engines.particles.moments import diverges
 from surprise_ppl.engines.particles.peaks import Fit, fit_peaks
 from surprise_ppl.engines.particles.proposal import (
     Components,
@@ -82,21 +83,6 @@ def _where_leading[Tree](flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
 
 def _joined(first: Components, second: Components) -> Components:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), first, second)
-
-
-def _diverges(mass: Array, values: Array, power: int) -> Array:
-    """Whether the moment is infinite, for each element of the values.
-
-    The draws reach about 10⁸ widths, or on a log scale as far as numbers go. A moment diverges if the
-    farthest of them hold a good part of it, although they hold next to none of the probability.
-    """
-    mass, values = lax.stop_gradient((mass.ravel() / mass.shape[-1], values.reshape(*values.shape[:-3], -1)))
-    distance = jnp.abs(values - values[..., mass.argmax(), None])
-    reach = jnp.nan_to_num(distance).max(axis=-1, keepdims=True)
-    far = distance > jnp.minimum(reach / 100, float(jnp.finfo(mass.dtype).max) ** 0.15)
-    integrand = times(mass, distance**power)
-    far_mass, far_part = (jnp.where(far, part, 0).sum(axis=-1) for part in (mass, integrand))
-    return (far_mass < 1e-5) & (far_part > 0.1 * integrand.sum(axis=-1)) | jnp.isinf(far_part)
 
 
 @dataclass(frozen=True)
@@ -219,14 +205,18 @@ class ParticleBeliefs(NodeBeliefs):
         result = super().summary(belief, site, statistic)
         (latent,) = (latent for latent in self.space.sites if latent.name == site)
         extent = density_of(latent).extent
-        if statistic not in ("mean", "sd") or extent not in ("real", "half"):
+        # In a one-peak model, only a scale can give anything heavy tails.
+        heavy = ("real", "half") if self._guided else ("half",)
+        axes = [axis for axis, own in enumerate(self.space.extents) if own in heavy]
+        if statistic not in ("mean", "sd") or extent not in ("real", "half") or not axes:
             return result
-        mass = weighted(belief.nodes, belief.log_present()).mass
-        values = self.space.value(self.settings, latent.value, belief.nodes.position)
-        if statistic == "sd":
-            return jnp.where(_diverges(mass, values, 2)[..., None], jnp.inf, result)
-        beyond = jnp.nan if extent == "real" else jnp.inf * jnp.sign(lax.stop_gradient(result))
-        return jnp.where(_diverges(mass, values, 1)[..., None], beyond, result)
+        frozen = lax.stop_gradient(belief)
+        position, heights = frozen.nodes.position[:, :, 0, 0], frozen.log_present() + frozen.nodes.log_volume
+        replay, centre = self._frozen()._present_replay(frozen), position[:, heights[:, 0, 0].argmax()]
+        infinite = diverges(replay, centre, axes, latent.value, power=1 if statistic == "mean" else 2)
+        two_sided = statistic == "mean" and extent == "real"
+        beyond = jnp.nan if two_sided else jnp.inf * jnp.sign(lax.stop_gradient(result))
+        return jnp.where(infinite[..., None], beyond, result)
 
     def _has_lost_mass(self, change: Array) -> Array:
         """Weights can be even and yet miss a whole region. Then two sets of draws disagree on the total."""
@@ -258,7 +248,7 @@ class ParticleBeliefs(NodeBeliefs):
         )
 
     def _last_peaks(self, last: _Round) -> Array:
-        """The highest node at each peak of the rule's last target. Its first groups of draws have one each."""
+        """The highest node at each peak of the rule's target, whose first groups have one peak each."""
         size, rows = self._draws // 2 // self._target_count, slice(None, self._draws // 2)
         position = last.nodes.position[:, rows][:, -size:].reshape(len(last.nodes.position), self._groups, -1)
         highest = last.log_density[rows][-size:].reshape(self._groups, -1).argmax(axis=1)
