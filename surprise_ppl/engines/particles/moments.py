@@ -17,9 +17,9 @@ from surprise_ppl.engines.model.graph import Slot
 from surprise_ppl.engines.nodes.replay import Replay
 from surprise_ppl.engines.nodes.space import floored, is_ruled_out
 
-_LOG_DISTANCES = np.array([30.0, 60.0])
-_LOG_STEPS = np.arange(-8.0, 66.0, 2.0)  # along the lines
-_FLAT = 0.01  # An integrand that falls more slowly than this power of the distance does not converge.
+_LOG_DISTANCES = np.array([32.0, 64.0])
+_LOG_STEPS = np.arange(-8.0, 72.0, 2.0)  # along the lines
+_FLAT = 1e-3  # An integrand that falls more slowly than this power of the distance does not converge.
 _MOST_LINES = 32  # Beyond this many, the other coordinates are held fixed.
 
 
