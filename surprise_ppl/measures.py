@@ -19,10 +19,10 @@ from surprise_ppl.engines.interface import (
     Encounter,
     Statistic,
 )
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.numerics.lanes import flatten, total
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import flatten, total
 
 type Units = Literal["information", "observation", "squared observation", "latent", "1"]
 

@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from surprise_ppl.drivers.plan import Plan
-from surprise_ppl.engines.model.indices import find_lookups
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.graph import find_lookups
 
 
 def count_classes(plan: Plan) -> int | None:

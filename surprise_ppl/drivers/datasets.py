@@ -12,8 +12,8 @@ from surprise_ppl.data.names import TRIAL
 from surprise_ppl.data.parsing import numbered
 from surprise_ppl.data.sequences import require_one_person, require_only_trials
 from surprise_ppl.drivers.plan import Request
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.trial import PREVIOUS
 
 
 def is_table(data: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surprise_ppl.drivers.scan import Faults
-from surprise_ppl.engines.model.trial import Fault
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import Fault
 
 _MOST_VALUES_SHOWN = 8
 

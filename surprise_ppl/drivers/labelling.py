@@ -12,10 +12,10 @@ from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.drivers.sequences import Sequences
 from surprise_ppl.drivers.totals import COUNTED, MSE
-from surprise_ppl.engines.model.reading import model_name
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.measures import Measure
+from surprise_ppl.model.program import model_name
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import PREVIOUS
 
 CLASS = "class"
 _MOST_VALUES_RECORDED = 16

@@ -11,7 +11,7 @@ import numpy as np
 from surprise_ppl.drivers.parameters import Parameters, Varying
 from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.drivers.scan import PADDING_FLAG, Setup
-from surprise_ppl.engines.model.trial import PREVIOUS
+from surprise_ppl.model.trial import PREVIOUS
 from surprise_ppl.rules import Rule
 
 

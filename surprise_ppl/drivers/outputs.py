@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from surprise_ppl.engines.interface import BY_BLOCK, Engine, Reference
-from surprise_ppl.engines.model.program import Program
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.measures import available_measures, statistics_of
+from surprise_ppl.model.program import Program
 from surprise_ppl.rules import Rule
 
 ERROR_SUFFIX = "_se"

@@ -11,8 +11,8 @@ import pandas as pd
 import xarray as xr
 from numpyro.distributions import Distribution
 
-from surprise_ppl.engines.model.reading import Offer
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.program import Offer
 from surprise_ppl.rules import Rule
 
 

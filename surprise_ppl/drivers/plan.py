@@ -12,12 +12,11 @@ from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE, choose_outpu
 from surprise_ppl.drivers.parameters import Parameters
 from surprise_ppl.engines.choice import EngineChoice, choose_engine, engine_choice
 from surprise_ppl.engines.interface import Demands, Engine, Reference
-from surprise_ppl.engines.model.graph import Slot
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.reading import Model, Offer, model_name, parameters_of, read_model
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.measures import Measure, available_measures
+from surprise_ppl.model.graph import Slot
+from surprise_ppl.model.program import Model, Offer, Program, model_name, parameters_of, read_model
+from surprise_ppl.model.trial import PREVIOUS
 from surprise_ppl.rules import Rule
 
 type Units = Literal["nats", "bits", "wows"]

@@ -15,10 +15,10 @@ from surprise_ppl.drivers.lanes import Lanes
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
 from surprise_ppl.engines.interface import Belief
-from surprise_ppl.engines.model.reading import Offer
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.engines.nodes.engine import NodeEngine
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.program import Offer
+from surprise_ppl.model.trial import PREVIOUS
 
 _FIRST_ROOM = 4000  # trials; an engine that remembers them compiles again when it needs more
 

@@ -13,9 +13,9 @@ from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
 from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.drivers.totals import contributions
 from surprise_ppl.engines.interface import Belief, Beliefs
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.measures import Update
-from surprise_ppl.numerics.lanes import anywhere
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import anywhere
 from surprise_ppl.rules import Rule
 
 PADDING_FLAG = "<padding>"  # an entry of the data that feeds no argument

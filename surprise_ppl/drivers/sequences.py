@@ -15,9 +15,9 @@ from surprise_ppl.drivers.categories import require_meaningful_labels
 from surprise_ppl.drivers.datasets import as_dataset, is_table, match_columns
 from surprise_ppl.drivers.parameters import Varying
 from surprise_ppl.drivers.plan import Plan, Request
-from surprise_ppl.engines.model.reading import Offer, source_of
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.program import Offer, source_of
+from surprise_ppl.model.trial import PREVIOUS
 
 
 @dataclass(frozen=True)

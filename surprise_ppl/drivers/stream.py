@@ -13,9 +13,9 @@ from surprise_ppl.drivers.running import RunningBelief
 from surprise_ppl.drivers.stream_file import Saved, read_stream, write_stream
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model
-from surprise_ppl.engines.model.trial import PREVIOUS
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.model.program import Model
+from surprise_ppl.model.trial import PREVIOUS
 from surprise_ppl.rules import Bayes, Rule
 
 

@@ -19,8 +19,8 @@ from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.drivers.totals import COUNTED, MSE, count_name, truth_name
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.program import Model
 from surprise_ppl.rules import Bayes, Rule
 
 _DEFAULTS = ("shannon", "bayesian", "confidence_corrected", "gamma")

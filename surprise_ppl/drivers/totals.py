@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.drivers.plan import Plan
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import flatten, total
 from surprise_ppl.numerics.circle import wrapped
-from surprise_ppl.numerics.lanes import flatten, total
 
 COUNTED = "trials"
 MSE = "mse"

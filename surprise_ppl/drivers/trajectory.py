@@ -20,8 +20,8 @@ from surprise_ppl.drivers.plan import Plan, Request, Units
 from surprise_ppl.drivers.sequences import read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model, Offer, source_of
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.program import Model, Offer, source_of
 from surprise_ppl.numerics.precision import in_float64
 from surprise_ppl.rules import Bayes, Rule
 

@@ -9,10 +9,10 @@ from surprise_ppl.engines.conjugate.mixtures.engine import MixtureEngine
 from surprise_ppl.engines.conjugate.pairing import NotConjugateError
 from surprise_ppl.engines.grid.engine import Grid, GridEngine, grid_obstacle
 from surprise_ppl.engines.interface import Engine, Mixing
-from surprise_ppl.engines.model.program import Program
 from surprise_ppl.engines.nodes.space import Space
 from surprise_ppl.engines.particles.engine import ParticleEngine, Particles, particle_obstacle
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.model.program import Program
 
 type EngineChoice = str | Grid | Particles
 type Traced = tuple[Program, list[Any]]

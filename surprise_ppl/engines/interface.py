@@ -1,6 +1,6 @@
 """What every engine offers. Rules and measures are written against this alone.
 
-All arrays have lanes on their last axis (see `numerics.lanes`).
+The last axis of every array is the batch axis (see `numerics.arrays`).
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
 
-from surprise_ppl.engines.model.trial import Finding, Trial
+from surprise_ppl.model.trial import Finding, Trial
 
 type Reference = Literal["flat", "prior"]
 type Statistic = Literal["mean", "sd", "mode", "probabilities"]

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.scipy.special import logit
 
 from surprise_ppl.engines.interface import BELIEF, Blend, Encounter
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.engines.model.validity import VALUE
-from surprise_ppl.numerics.panels import fanned, panel_rule
-from surprise_ppl.numerics.series import divergence_terms
+from surprise_ppl.model.distributions import VALUE
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import fanned, panel_rule
+from surprise_ppl.numerics.special import divergence_terms
 
 _COUNTS, _ANGLES, _ORDER, _AT_ONCE = 4096, 512, 10, 64
 # In units of 1/(the highest density), which for a Gaussian is 2.5 standard deviations.

@@ -17,11 +17,10 @@ from surprise_ppl.drivers.batching.batch import Batch
 from surprise_ppl.drivers.datasets import match_columns
 from surprise_ppl.drivers.plan import Request
 from surprise_ppl.drivers.sequences import read_sequences
-from surprise_ppl.engines.model.forms import MOVED_OPERANDS
-from surprise_ppl.engines.model.graph import Graph
-from surprise_ppl.engines.model.reading import Model, model_name, parameters_of
-from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.graph import MOVED_OPERANDS, Graph
+from surprise_ppl.model.program import Model, model_name, parameters_of
+from surprise_ppl.model.sites import Site
 from surprise_ppl.tasks import truths
 
 __all__ = ["Model", "Traced", "TrueSite", "input_columns", "model_name", "parameters_of", "program_of"]

@@ -29,13 +29,13 @@ from surprise_ppl.drivers.sequences import read_sequences
 from surprise_ppl.drivers.trajectory import run_lanes
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.graph import Graph
-from surprise_ppl.engines.model.reading import Model, model_name, parameters_of
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, levels_of, with_every_sequence, with_subjects
 from surprise_ppl.fitting.population import Prior
 from surprise_ppl.measures import MEASURES, available_measures
+from surprise_ppl.model.graph import Graph
+from surprise_ppl.model.program import Model, model_name, parameters_of
+from surprise_ppl.model.trial import Trial
 from surprise_ppl.responses import Response, base
 from surprise_ppl.responses.base import BEFORE, LAST, PREVIOUS, RESPONSE, ObserverInfo
 from surprise_ppl.rules import Bayes, Rule

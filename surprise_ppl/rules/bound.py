@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.interface import BELIEF, SCALED_LIKELIHOOD, Blend, Encounter, on_path
-from surprise_ppl.numerics.lanes import held
+from surprise_ppl.numerics.arrays import held
 
 _MOST_STEPS = 60
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from surprise_ppl.engines.interface import POSTERIOR, Belief, Beliefs, Blend, Encounter, Mixing
 from surprise_ppl.errors import InputError
-from surprise_ppl.numerics.series import bounded_exp
+from surprise_ppl.numerics.special import bounded_exp
 from surprise_ppl.rules.base import Parameter, Rule, between
 
 _MOST_COMPONENTS = 10_000

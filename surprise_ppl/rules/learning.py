@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import POSTERIOR, Belief, Beliefs, Blend, Encounter, on_path
-from surprise_ppl.numerics.lanes import held
-from surprise_ppl.numerics.series import bounded_exp
+from surprise_ppl.numerics.arrays import held
+from surprise_ppl.numerics.special import bounded_exp
 from surprise_ppl.rules.base import Parameter, Rule, between
 from surprise_ppl.rules.bound import bounded_step
 

@@ -19,8 +19,8 @@ from scipy.special import factorial, poch
 
 from surprise_ppl.checks import Checks
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
-from surprise_ppl.numerics.counts import log_poisson
-from surprise_ppl.numerics.lanes import held
+from surprise_ppl.numerics.arrays import held
+from surprise_ppl.numerics.special import log_poisson
 from surprise_ppl.vision.features import (
     CHANNELS,
     FEATURES,

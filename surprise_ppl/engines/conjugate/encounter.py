@@ -10,8 +10,16 @@ from jax import Array
 
 from surprise_ppl.engines.conjugate.pairing import Belief, Likelihood, Pairing, by_element
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, Blend, Reference
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.lanes import anywhere, difference, held, linear_combination, one_hot, select, total
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import (
+    anywhere,
+    difference,
+    held,
+    linear_combination,
+    one_hot,
+    select,
+    total,
+)
 
 _FEW_BLOCKS = 32
 _OVERFLOW = Fault(

@@ -10,9 +10,9 @@ from surprise_ppl.engines.conjugate.encounter import ConjugateEncounter, about, 
 from surprise_ppl.engines.conjugate.pairing import Belief, Pairing
 from surprise_ppl.engines.conjugate.pairings import recognise
 from surprise_ppl.engines.interface import POSTERIOR, Demands, Learner, Reference, Statistic
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.numerics.lanes import difference, linear_combination, total
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import difference, linear_combination, total
 
 # Two beliefs this close differ by about 10⁻¹² of their width.
 _NEGLIGIBLE_DIVERGENCE = 1e-24

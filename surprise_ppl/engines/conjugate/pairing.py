@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from surprise_ppl.engines.interface import Statistic
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Finding, Trial
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Finding, Trial
 
 
 class NotConjugateError(Exception):

@@ -20,7 +20,7 @@ from surprise_ppl.engines.nodes.belief import (
 from surprise_ppl.engines.nodes.encounter import NodeEncounter, densities_used
 from surprise_ppl.engines.nodes.space import is_ruled_out
 from surprise_ppl.engines.predictive import possible_outcomes, supposing
-from surprise_ppl.numerics.lanes import total
+from surprise_ppl.numerics.arrays import total
 
 
 class Assessment(NamedTuple):

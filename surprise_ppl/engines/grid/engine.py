@@ -7,10 +7,10 @@ from jax import Array
 
 from surprise_ppl.engines.grid.refinement import GridBeliefs
 from surprise_ppl.engines.interface import Demands, Engine
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.engine import NodeEngine
 from surprise_ppl.engines.nodes.space import Space
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import Trial
 
 MOST_DIMENSIONS = 3
 MOST_NODES = 2**24

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.grid.mesh import Mesh
-from surprise_ppl.engines.model.graph import Slot
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, weighted_total
+from surprise_ppl.model.graph import Slot
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Trial
 
 _JUMP = 8  # A step this many times those beside it is a jump.
 _SEEN = 4.0  # The nodes see a peak whose flanks, extended, meet no more than this far above them.
@@ -155,7 +155,7 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
             pairs.append((value, ceiling))
         return pairs, enclosure.steepness
 
-    pairs, steepness = trial.model.in_each_lane(in_lane)
+    pairs, steepness = trial.model.per_sequence(in_lane)
     value, ceiling = (
         weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(
             -1, *position.shape[1:]

@@ -12,11 +12,11 @@ from surprise_ppl.engines.grid.assessment import Assessment, assess
 from surprise_ppl.engines.grid.hidden_peaks import CeilingSpace, bounded
 from surprise_ppl.engines.grid.mesh import Frame, Mesh
 from surprise_ppl.engines.interface import Learner
-from surprise_ppl.engines.model.trial import Fault, Trial
 from surprise_ppl.engines.nodes.belief import Ceilings, NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, NodeEncounter
 from surprise_ppl.engines.nodes.space import floored, log_zero
+from surprise_ppl.model.trial import Fault, Trial
 
 _GRADING = 4.5  # how many times wider a box may be than a neighbour that matters
 _MOST_ROUNDS = 400

@@ -8,8 +8,8 @@ from jax import Array
 
 from surprise_ppl.engines.nodes.regimes import Regimes, Shares
 from surprise_ppl.engines.nodes.space import floored
+from surprise_ppl.numerics.arrays import total
 from surprise_ppl.numerics.circle import wrapped
-from surprise_ppl.numerics.lanes import total
 
 # An integrand with more than this share per unit at the rim grows there, or does not fall.
 CLEARLY_DIVERGENT = 2e-3

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import Demands, Learner, Statistic
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Finding, Trial
 from surprise_ppl.engines.nodes.belief import (
     NodeBelief,
     circular_moments,
@@ -25,6 +23,8 @@ from surprise_ppl.engines.nodes.history import History, TemperedReplay
 from surprise_ppl.engines.nodes.regimes import RegimeReplay, Regimes
 from surprise_ppl.engines.nodes.replay import Replay
 from surprise_ppl.engines.nodes.space import Space, density_of, floored
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Finding, Trial
 
 
 class Placement(NamedTuple):

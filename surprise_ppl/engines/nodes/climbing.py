@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.replay import Replay, with_slope
 from surprise_ppl.engines.nodes.space import floored
+from surprise_ppl.model.trial import Trial
 
 _STEP_LENGTHS = (2.0, 1.0, 0.5, 0.2, 0.03, 1e-3, 1e-6, 1e-12)
 _MOST_STEPS = 40

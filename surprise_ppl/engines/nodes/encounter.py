@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, PRIOR, SCALED_LIKELIHOOD, Blend, Demands
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
 from surprise_ppl.engines.nodes.belief import (
     NodeBelief,
     Weighted,
@@ -20,9 +19,10 @@ from surprise_ppl.engines.nodes.belief import (
     weighted,
 )
 from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import linear_combination, one_hot
 from surprise_ppl.numerics.circle import wrapped
-from surprise_ppl.numerics.lanes import linear_combination, one_hot
-from surprise_ppl.numerics.series import divergence_terms
+from surprise_ppl.numerics.special import divergence_terms
 
 PRIOR_POSTERIOR = Blend(prior=1, likelihood=1)
 DIVERGENT = Fault(

@@ -8,8 +8,8 @@ from functools import cached_property
 from jax import Array
 
 from surprise_ppl.engines.interface import BY_BLOCK, Belief, Demands, Engine
-from surprise_ppl.engines.model.sites import Site
 from surprise_ppl.engines.nodes.space import Space, density_of
+from surprise_ppl.model.sites import Site
 
 _SELECTING = {"gather": slice(1, None), "dynamic_slice": slice(1, None), "select_n": slice(1)}
 

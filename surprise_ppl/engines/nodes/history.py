@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import Blend, Demands
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.replay import Apply, Replay, room_for_data, with_trial, written
-from surprise_ppl.numerics.lanes import total
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import total
 
 
 class History(NamedTuple):

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import Demands
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.replay import Apply, Replay, room_for_data, with_trial, written
 from surprise_ppl.engines.nodes.space import is_ruled_out, log_zero
+from surprise_ppl.model.trial import Trial
 
 _LONGEST_CHUNK = 8  # its trials are written out one by one
 

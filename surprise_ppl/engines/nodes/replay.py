@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.interface import Demands
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.space import Space, floored
+from surprise_ppl.model.trial import Trial
 
 _CHUNK_NUMBERS = 2**13  # evaluated at once, so that they stay in the cache
 _LONGEST_CHUNK = 32

@@ -10,14 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.model.densities import SEED, Density, Extent
-from surprise_ppl.engines.model.graph import Slot
-from surprise_ppl.engines.model.intervals import PointFunction
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.engines.model.validity import VALUE
-from surprise_ppl.numerics.lanes import total
+from surprise_ppl.model.distributions import SEED, VALUE, Density, Extent
+from surprise_ppl.model.graph import Slot
+from surprise_ppl.model.intervals import PointFunction
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import total
 
 
 def density_of(site: Site) -> Density:
@@ -114,7 +113,7 @@ class Space:
         def arranged(values: Array) -> Array:
             return values.swapaxes(-1, -2).reshape(*values.shape[:-2], values.shape[-1], *position.shape[1:])
 
-        return jax.tree.map(arranged, trial.model.in_each_lane(in_lane))
+        return jax.tree.map(arranged, trial.model.per_sequence(in_lane))
 
     def value(self, trial: Trial, slot: Slot, position: Array) -> Array:
         """(*own, *nodes), for a trial with one lane."""
@@ -177,7 +176,7 @@ class Space:
         seeds = jax.random.bits(key, (count, len(continuous)), jnp.uint32)
         choices = jnp.asarray(self.choices, int)
         hypotheses = jax.random.randint(key, (count, len(choices)), 0, choices).astype(float)
-        draws = settings.model.in_each_lane(lambda known: jax.vmap(partial(draw, known))(seeds, hypotheses))
+        draws = settings.model.per_sequence(lambda known: jax.vmap(partial(draw, known))(seeds, hypotheses))
         return jnp.concatenate([draws[..., 0].T, hypotheses.T])
 
     def log_draw_density(self, settings: Trial, position: Array) -> Array:

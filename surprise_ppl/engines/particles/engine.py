@@ -7,11 +7,11 @@ import jax
 from jax import Array
 
 from surprise_ppl.engines.interface import Demands
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.engine import NodeEngine
 from surprise_ppl.engines.nodes.space import Space
 from surprise_ppl.engines.particles.sampling import ParticleBeliefs
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import Trial
 
 MOST_DIMENSIONS = 200
 MOST_HYPOTHESES = 16

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.engines.model.forms import MOVED_OPERANDS
-from surprise_ppl.engines.model.graph import Slot, Step
-from surprise_ppl.engines.model.intervals import PointFunction, Turn
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.engines.nodes.climbing import climb
 from surprise_ppl.engines.nodes.replay import with_slope
 from surprise_ppl.engines.nodes.space import Space, floored
+from surprise_ppl.model.graph import MOVED_OPERANDS, Slot, Step
+from surprise_ppl.model.intervals import PointFunction, Turn
+from surprise_ppl.model.trial import Trial
 
 # Each of these densities has one broad-flanked peak in its value and in each of its parameters.
 _ONE_PEAK_FAMILIES = {
@@ -164,7 +163,7 @@ def _point_function(space: Space, known: Mapping[Slot, Any]) -> PointFunction:
 
 def guided_starts(space: Space, trial: Trial, history: Any, held: Array, drawn: Array, key: Array) -> Array:
     """Points led by the guides from draws of the belief (`held`) and of the prior (`drawn`)."""
-    function = _point_function(space, jax.tree.map(lambda v: v[..., 0], trial.model.in_each_lane(dict)))
+    function = _point_function(space, jax.tree.map(lambda v: v[..., 0], trial.model.per_sequence(dict)))
     guides = _find_guides(function)
     if not guides:
         return drawn[:, :0]
@@ -194,7 +193,7 @@ def guided_starts(space: Space, trial: Trial, history: Any, held: Array, drawn: 
 
     start = jax.random.choice(starting, jnp.concatenate([held, drawn], axis=1), guide.shape, axis=1)
     searches = _Search(
-        trial.replaced(arguments).model.in_each_lane(dict), start, jnp.asarray(guide), element, offset
+        trial.replaced(arguments).model.per_sequence(dict), start, jnp.asarray(guide), element, offset
     )
     continuous = drawn[: len(space.extents)]
     widths = jnp.abs(continuous - continuous.mean(axis=1, keepdims=True)).mean(axis=1)

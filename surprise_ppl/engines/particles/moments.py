@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.engines.model.graph import Slot
 from surprise_ppl.engines.nodes.replay import Replay
 from surprise_ppl.engines.nodes.space import floored, is_ruled_out
+from surprise_ppl.model.graph import Slot
 
 _LOG_DISTANCES = np.array([32.0, 64.0])
 _LOG_STEPS = np.arange(-8.0, 72.0, 2.0)  # along the lines

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from surprise_ppl.numerics.lanes import total
+from surprise_ppl.numerics.arrays import total
 
 _CELLS = 96
 _END = 3.7

@@ -17,7 +17,6 @@ import numpy as np
 from jax import Array, lax
 
 from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner, Statistic
-from surprise_ppl.engines.model.trial import Fault, Trial
 from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
 from surprise_ppl.engines.nodes.climbing import Targets
@@ -37,6 +36,7 @@ from surprise_ppl.engines.particles.proposal import (
 )
 from surprise_ppl.engines.particles.tails import examine_tails
 from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, resample, temper
+from surprise_ppl.model.trial import Fault, Trial
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
 _GOOD, _COLLAPSED = 0.3, 0.02

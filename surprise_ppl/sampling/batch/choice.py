@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.model.sites import log_density, run
 from surprise_ppl.sampling.batch.closed_form import ClosedForm
 from surprise_ppl.sampling.batch.from_density import FromDensity
 from surprise_ppl.sampling.batch.from_prior_draws import from_prior_draws
@@ -15,7 +16,6 @@ from surprise_ppl.sampling.batch.question import DEFAULT_OUTPUTS, Answers, Quest
 from surprise_ppl.sampling.batch.supplied import Supplied
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
 from surprise_ppl.sampling.montecarlo.nuts import Effort
-from surprise_ppl.sampling.montecarlo.sites import log_density, run
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
 _ENGINES = ("auto", "conjugate", "draws")

@@ -8,9 +8,9 @@ from numpyro import handlers
 
 from surprise_ppl.drivers.trajectory import trajectory
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.sites import Message, run, sites_at
 from surprise_ppl.sampling.batch.question import OUTPUTS, Question, improper
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
-from surprise_ppl.sampling.montecarlo.sites import Message, run, sites_at
 
 
 class ClosedForm:

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.sites import log_density
 from surprise_ppl.sampling.batch.question import Question, UnavailableError
 from surprise_ppl.sampling.montecarlo.bridge import LEAST_OVERLAP, log_normaliser
 from surprise_ppl.sampling.montecarlo.density import Density
 from surprise_ppl.sampling.montecarlo.doubts import FEWEST_EFFECTIVE, doubts_about
 from surprise_ppl.sampling.montecarlo.estimates import Estimate
 from surprise_ppl.sampling.montecarlo.nuts import Draws, Effort, sample
-from surprise_ppl.sampling.montecarlo.sites import log_density
 from surprise_ppl.sampling.montecarlo.space import Space, State
 from surprise_ppl.sampling.montecarlo.traced import Traced
 

@@ -15,11 +15,9 @@ from numpyro.primitives import Messenger
 
 from surprise_ppl.drivers.datasets import as_mapping, is_table
 from surprise_ppl.drivers.plan import Request
-from surprise_ppl.engines.model.program import Argument, Kind, Program, Source, trace_program
-from surprise_ppl.engines.model.reading import model_name
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.sampling.batch.validation import validate
-from surprise_ppl.sampling.montecarlo.sites import (
+from surprise_ppl.model.program import Argument, Kind, Program, Source, model_name, trace_program
+from surprise_ppl.model.sites import (
     BoundModel,
     Message,
     Values,
@@ -29,6 +27,7 @@ from surprise_ppl.sampling.montecarlo.sites import (
     sites_at,
     where_counted,
 )
+from surprise_ppl.sampling.batch.validation import validate
 
 _KINDS: dict[str, Kind] = {"f": "real", "i": "integer", "u": "integer", "b": "boolean"}
 

@@ -11,9 +11,9 @@ from surprise_ppl import __version__
 from surprise_ppl.drivers.parameters import Parameters
 from surprise_ppl.drivers.plan import UNITS_PER_NAT, Request, Units
 from surprise_ppl.engines.interface import Reference
-from surprise_ppl.engines.model.reading import Model, model_name
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.measures import MEASURES
+from surprise_ppl.model.program import Model, model_name
 from surprise_ppl.rules import Bayes
 from surprise_ppl.sampling.batch.choice import Means, choose_answers, estimates
 from surprise_ppl.sampling.batch.question import OUTPUTS, Question

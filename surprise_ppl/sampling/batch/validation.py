@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from surprise_ppl.engines.model.graph import Slot
-from surprise_ppl.engines.model.indices import Lookup, find_lookups
-from surprise_ppl.engines.model.program import Program
 from surprise_ppl.errors import InputError
-from surprise_ppl.sampling.montecarlo.sites import BoundModel, Values
+from surprise_ppl.model.graph import Lookup, Slot
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import BoundModel, Values
 from surprise_ppl.sampling.montecarlo.space import Space
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
@@ -19,7 +18,7 @@ _PRIOR_DRAWS = 1024
 def validate(
     model: BoundModel, program: Program, constants: Sequence[Any], arguments: Mapping[str, Any], source: str
 ) -> None:
-    graph, lookups = program.graph, find_lookups(program)
+    graph, lookups = program.graph, program.lookups
     known = dict(zip(graph.constants, constants, strict=True))
     known |= {slot: arguments[name] for name, slot in program.slots.items()}
 

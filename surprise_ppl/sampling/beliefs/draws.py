@@ -13,7 +13,7 @@ from surprise_ppl.drivers.observe import observe
 from surprise_ppl.drivers.plan import Request
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Blend, Reference
-from surprise_ppl.engines.model.reading import Model
+from surprise_ppl.model.program import Model
 from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.beliefs.history import History
 from surprise_ppl.sampling.beliefs.tempering import retention, tempered, unrolled

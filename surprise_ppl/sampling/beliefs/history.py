@@ -16,9 +16,9 @@ from surprise_ppl.drivers.scan import Setup
 from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.engines.conjugate.engine import ConjugateEngine
 from surprise_ppl.engines.conjugate.pairing import NotConjugateError, Pairing
-from surprise_ppl.engines.model.program import DTYPES
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.program import DTYPES
+from surprise_ppl.model.trial import Trial
 from surprise_ppl.rules import Rule
 
 

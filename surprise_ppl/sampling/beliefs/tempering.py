@@ -11,10 +11,10 @@ from jax import Array
 
 from surprise_ppl.engines.interface import Blend
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.sites import log_density, sites_at
 from surprise_ppl.rules import Rule
 from surprise_ppl.sampling.beliefs.history import History, Trials, padded
 from surprise_ppl.sampling.montecarlo.density import Density
-from surprise_ppl.sampling.montecarlo.sites import log_density, sites_at
 from surprise_ppl.sampling.montecarlo.space import Space, State
 
 _NEGLIGIBLE_POWER = 1e-16

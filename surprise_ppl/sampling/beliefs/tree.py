@@ -6,10 +6,10 @@ import numpy as np
 import xarray as xr
 
 from surprise_ppl.data.names import TRIAL, free_name
+from surprise_ppl.model.sites import Values
 from surprise_ppl.sampling.beliefs.history import History
 from surprise_ppl.sampling.beliefs.tempering import Powers
 from surprise_ppl.sampling.montecarlo.nuts import Effort
-from surprise_ppl.sampling.montecarlo.sites import Values
 from surprise_ppl.sampling.montecarlo.space import Space
 
 SAMPLE_DIMS = ("chain", "draw")

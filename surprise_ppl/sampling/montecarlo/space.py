@@ -16,12 +16,12 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
-from surprise_ppl.engines.model.densities import elementwise
-from surprise_ppl.engines.model.program import Program
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.distributions import elementwise
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import BoundModel, Message, Values, elements, run
 from surprise_ppl.numerics.circle import is_circular, wrapped
 from surprise_ppl.sampling.montecarlo.density import Density
-from surprise_ppl.sampling.montecarlo.sites import BoundModel, Message, Values, elements, run
 from surprise_ppl.sampling.montecarlo.traced import Traced
 
 _MOST_CONFIGURATIONS = 1024

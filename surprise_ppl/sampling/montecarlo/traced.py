@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
-from surprise_ppl.engines.model.graph import Graph
+from surprise_ppl.model.graph import Graph
 
 _NUMBERS_AT_ONCE = 2**19
 _MOST_ROWS_AT_ONCE = 1024

@@ -12,8 +12,8 @@ from jax.scipy.special import gammaln, xlogy
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma
 from surprise_ppl.engines.conjugate.families.lines import LogitBetaLine
-from surprise_ppl.numerics.gamma_divergence import shifted
-from surprise_ppl.numerics.lanes import cheap_total, flatten, held, total
+from surprise_ppl.numerics.arrays import cheap_total, flatten, held, total
+from surprise_ppl.numerics.special import shifted
 
 
 class Dirichlet(NamedTuple):

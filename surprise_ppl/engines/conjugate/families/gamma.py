@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.conjugate.families.lines import LogGammaLine
-from surprise_ppl.numerics import log_gamma
-from surprise_ppl.numerics.gamma_divergence import gamma_curvature, gamma_divergence
-from surprise_ppl.numerics.log_gamma import Pair
-from surprise_ppl.numerics.series import log_gap
+from surprise_ppl.numerics import special
+from surprise_ppl.numerics.special import Pair, gamma_curvature, gamma_divergence, log_gap
 
 
 class Gamma(NamedTuple):
@@ -35,10 +33,10 @@ class Gamma(NamedTuple):
         scale = 1 / (self.shape * second.rate)
         mean_change = (step.shape * self.rate - self.shape * step.rate) * scale
         means = self.shape * log_gap(mean_change, second.shape * self.rate * scale)
-        return log_gamma.stirling_remainder_change(Pair(self.shape, second.shape, step.shape)) - means
+        return special.stirling_remainder_change(Pair(self.shape, second.shape, step.shape)) - means
 
     def entropy(self) -> Array:
-        return log_gamma.gamma_entropy(self.shape) - jnp.log(self.rate)
+        return special.gamma_entropy(self.shape) - jnp.log(self.rate)
 
     def moments(self, origin: None = None) -> GammaMoments:
         return GammaMoments(self.mean(), self.mean() / self.rate)
@@ -53,7 +51,7 @@ class Gamma(NamedTuple):
         return self.shape / self.rate
 
     def mean_log(self) -> Array:
-        return log_gamma.digamma_remainder(self.shape) + jnp.log(self.mean())
+        return special.digamma_remainder(self.shape) + jnp.log(self.mean())
 
     def mean_inverse(self) -> Array:
         return where_above(self.shape, 1, self.rate)

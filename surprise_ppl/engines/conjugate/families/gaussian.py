@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from surprise_ppl.engines.conjugate.families.gamma import Gamma, GammaMoments
 from surprise_ppl.engines.conjugate.families.lines import NormalLine
-from surprise_ppl.numerics import precision_matrices as matrices
-from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI, Pair
-from surprise_ppl.numerics.precision_matrices import dot, quadratic, times
+from surprise_ppl.numerics import matrices
+from surprise_ppl.numerics.matrices import dot, quadratic, times
+from surprise_ppl.numerics.special import HALF_LOG_TWO_PI, Pair
 
 
 class Gaussian(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.numerics.series import bounded_exp
+from surprise_ppl.numerics.special import bounded_exp
 
 
 class NormalLine(NamedTuple):

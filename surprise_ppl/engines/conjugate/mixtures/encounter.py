@@ -12,9 +12,9 @@ from surprise_ppl.engines.conjugate.mixtures import quadrature
 from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture, along, with_one_merged
 from surprise_ppl.engines.conjugate.pairing import Belief
 from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.lanes import anywhere, held, total
-from surprise_ppl.numerics.series import bounded_exp
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import anywhere, held, total
+from surprise_ppl.numerics.special import bounded_exp
 
 
 def _evidence(weights: Array, log_evidences: Array) -> tuple[Array, Array]:

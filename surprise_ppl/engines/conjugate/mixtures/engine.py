@@ -15,8 +15,8 @@ from surprise_ppl.engines.conjugate.mixtures.encounter import MixtureEncounter
 from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture
 from surprise_ppl.engines.conjugate.mixtures.modes import at_the_peak
 from surprise_ppl.engines.interface import Demands, Learner, Statistic
-from surprise_ppl.engines.model.trial import Trial
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import Trial
 
 MOST_COMPONENTS = 2**17
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from surprise_ppl.engines.conjugate.pairing import Belief
-from surprise_ppl.numerics.lanes import cheap_total, held, least, select, total
-from surprise_ppl.numerics.series import off_zero
+from surprise_ppl.numerics.arrays import cheap_total, held, least, select, total
+from surprise_ppl.numerics.special import off_zero
 
 _YOUNGER, _OLDER = slice(None, -1), slice(1, None)  # of each pair of neighbours
 _ALL_REPRESENTED = 12  # components

@@ -13,8 +13,8 @@ from jax import Array, lax
 from surprise_ppl.engines.conjugate.encounter import about
 from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture, along
 from surprise_ppl.engines.conjugate.pairing import Belief, Pairing
-from surprise_ppl.numerics.lanes import total
-from surprise_ppl.numerics.series import log_weights
+from surprise_ppl.numerics.arrays import total
+from surprise_ppl.numerics.special import log_weights
 
 _MOST_STEPS = 5000
 _STEPS_FOR_GRADIENT = 30

@@ -10,9 +10,8 @@ from jax import Array, lax
 from surprise_ppl.engines.conjugate.families.lines import Line
 from surprise_ppl.engines.conjugate.mixtures.mixture import Mixture
 from surprise_ppl.engines.conjugate.pairing import Belief
-from surprise_ppl.numerics.lanes import held
-from surprise_ppl.numerics.panels import fanned, panel_rule
-from surprise_ppl.numerics.series import log_weights, off_zero
+from surprise_ppl.numerics.arrays import fanned, held, panel_rule
+from surprise_ppl.numerics.special import log_weights, off_zero
 
 MOST_LINES = 2
 # In widths. A concentration of 0.001 gives log odds a tail of 10⁴.

@@ -4,7 +4,7 @@ import numpyro.distributions as dist
 
 from surprise_ppl.engines.conjugate.pairing import NotConjugateError, Pairing
 from surprise_ppl.engines.conjugate.pairings import locations, probabilities, rates
-from surprise_ppl.engines.model.program import Program
+from surprise_ppl.model.program import Program
 
 
 def recognise(program: Program) -> Pairing:

@@ -26,12 +26,12 @@ from surprise_ppl.engines.conjugate.pairing import (
 )
 from surprise_ppl.engines.conjugate.pairings import rates
 from surprise_ppl.engines.interface import Statistic
-from surprise_ppl.engines.model.graph import Slot
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.lanes import anywhere, flatten, linear_combination
-from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI
-from surprise_ppl.numerics.precision_matrices import dot, solve, solve_lower, variances
+from surprise_ppl.model.graph import Slot
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Fault, Finding, Trial
+from surprise_ppl.numerics.arrays import anywhere, flatten, linear_combination
+from surprise_ppl.numerics.matrices import dot, solve, solve_lower, variances
+from surprise_ppl.numerics.special import HALF_LOG_TWO_PI
 
 _SCALES = {dist.Normal: "scale", dist.MultivariateNormal: "scale_tril"}
 type _Density = Gaussian | GaussianGamma

@@ -20,11 +20,10 @@ from surprise_ppl.engines.conjugate.pairing import (
     read,
 )
 from surprise_ppl.engines.interface import Statistic
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.numerics.counts import log_multinomial
-from surprise_ppl.numerics.lanes import cheap_total, held, one_hot, total
-from surprise_ppl.numerics.series import off_zero
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.arrays import cheap_total, held, one_hot, total
+from surprise_ppl.numerics.special import log_multinomial, off_zero
 
 PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
 

@@ -19,12 +19,10 @@ from surprise_ppl.engines.conjugate.pairing import (
     read,
 )
 from surprise_ppl.engines.interface import Statistic
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.engines.model.trial import Trial
-from surprise_ppl.numerics.counts import log_poisson
-from surprise_ppl.numerics.log_gamma import HALF_LOG_TWO_PI
-from surprise_ppl.numerics.series import off_zero
+from surprise_ppl.model.program import Program
+from surprise_ppl.model.sites import Site
+from surprise_ppl.model.trial import Trial
+from surprise_ppl.numerics.special import HALF_LOG_TWO_PI, log_poisson, off_zero
 
 PRIORS = (dist.Gamma, dist.InverseGamma, dist.Exponential, dist.Chi2)
 

@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.model.forms import Form, find_forms
-from surprise_ppl.engines.model.graph import Graph, Slot, Step, latent_marker
+from surprise_ppl.model.graph import Form, Graph, Slot, Step, find_forms, latent_marker
 
 type Turn = Literal["zero", "wave", "threshold", "corner", "exponent", "sigmoid", "component"]
 
@@ -105,7 +104,8 @@ class PointFunction:
         varying = [self.forms[slot] for slot in step.inputs if slot in self.forms]
         if not varying or not jnp.issubdtype(self.graph.types[step.inputs[0]].dtype, jnp.floating):
             return None
-        exponent = self.graph.number(step.inputs[1]) if step.name == "pow" else step.params.get("y")
+        exponent = self.graph.number(step.inputs[1]) if step.name == "pow" else None
+        exponent = step.params["y"] if step.name == "integer_pow" else exponent
         if (exponent and exponent % 2 == 0) or (step.name == "mul" and step.inputs[0] == step.inputs[1]):
             return "zero"
         turn = _TURNS.get(step.called(_MONOTONIC_CALLS) or step.name)

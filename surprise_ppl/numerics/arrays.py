@@ -1,7 +1,7 @@
-"""Arrays whose last axis holds *lanes*: independent sequences that advance together.
+"""Sums, selections and quadrature for arrays whose last axis is the batch axis of independent sequences.
 
-Parameter axes lead, so a value per lane broadcasts against a vector per lane, and the innermost
-loop of every compiled kernel runs over lanes, where the processor's vector units apply.
+Parameter axes come first. One value per sequence therefore broadcasts against one vector each, and the
+innermost loop of compiled code runs over the batch, where the processor's vector units apply.
 """
 
 import functools
@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-_FEW = 8  # terms, which are quicker written out than in a loop
+_FEW = 8  # Up to this many terms are quicker written out than in a loop.
 
 
 def held[Tree](values: Tree) -> Tree:
-    """Computed once and stored. XLA would otherwise repeat a lane's work for each class that uses it."""
+    """Make XLA compute the values once and store them, instead of repeating the work for each use."""
     return lax.optimization_barrier(values)
 
 
@@ -43,12 +44,12 @@ def least(values: Array) -> Array:
 
 
 def flatten(values: Array) -> Array:
-    """(*shape, lanes) as (size, lanes)."""
+    """Reshape (*shape, batch) to (size, batch)."""
     return values.reshape(-1, values.shape[-1])
 
 
 def anywhere(flags: Array) -> Array:
-    """For each lane, whether any of its flags is set."""
+    """For each sequence, whether any of its flags is set."""
     return flatten(flags).any(axis=0)
 
 
@@ -75,3 +76,18 @@ def linear_combination[Tree](*terms: tuple[Array | float, Tree]) -> Tree:
 
 def difference[Tree](first: Tree, second: Tree) -> Tree:
     return jax.tree.map(jnp.subtract, first, second)
+
+
+def fanned(centre: Array, width: Array, reaches: np.ndarray) -> Array:
+    """Panel edges at these many widths to either side of the centre, on a new first axis."""
+    steps = np.concatenate([-reaches[::-1], [0], reaches])
+    return centre + width * steps.reshape(-1, *[1] * centre.ndim)
+
+
+def panel_rule(edges: Array, order: int) -> tuple[Array, Array]:
+    """Gauss–Legendre nodes and weights, on the first axis, between unsorted edges. They have no gradient."""
+    edges = jnp.sort(lax.stop_gradient(edges), axis=0)
+    middle, half = (edges[1:] + edges[:-1]) / 2, (edges[1:] - edges[:-1]) / 2
+    points, weights = (v.reshape(-1, *[1] * edges.ndim) for v in np.polynomial.legendre.leggauss(order))
+    flat = (-1, *edges.shape[1:])
+    return (middle + half * points).reshape(flat), (half * weights).reshape(flat)

@@ -1,6 +1,7 @@
-"""Running a NumPyro function under tracing, and recording its sample sites."""
+"""Running a NumPyro function with its latent sites set, and recording its sample sites."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +14,26 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import constraints
 
-from surprise_ppl.engines.model.densities import Density, Keep, elementwise, from_coordinate, with_density
-from surprise_ppl.engines.model.graph import Slot, latent_marker
-from surprise_ppl.engines.model.outcomes import Outcomes
-from surprise_ppl.engines.model.validity import (
+from surprise_ppl.errors import InputError
+from surprise_ppl.model.distributions import (
+    Density,
+    Keep,
+    Outcomes,
     Validity,
+    elementwise,
     event_dim,
+    from_coordinate,
     parameter_constraints,
     validity,
     value_validities,
+    with_density,
 )
-from surprise_ppl.errors import InputError
+from surprise_ppl.model.graph import Slot, latent_marker
+from surprise_ppl.numerics.circle import is_circular
+
+type Message = dict[str, Any]  # NumPyro's record of a site
+type BoundModel = Callable[[], Any]  # a model with all its arguments given
+type Values = Mapping[str, Any]  # the latent sites' values, by name
 
 
 @dataclass(frozen=True)
@@ -71,54 +81,40 @@ class Site:
         return dict(self.parameters)[parameter]
 
 
-def record_sites(
-    model: Callable[..., Any], arguments: Mapping[str, Any], keep: Keep, densities: bool
-) -> list[Site]:
-    """The model's sites. `keep` is given each array that they refer to, and returns its number."""
-    latents: dict[str, Density | None] = {}
+def run(model: BoundModel, choose: Callable[[Message], Any]) -> dict[str, Message]:
+    """The model's sample sites. `choose` gives each latent one its value, or None to draw it."""
+    latents = set()
 
-    def placeholder(message: dict[str, Any]) -> Array | None:
+    def value_of(message: Message) -> Any:
         if message["type"] != "sample" or message["value"] is not None:
             return None
-        if is_intervened_on(message):
-            return stand_in(message)
-        name, whole = message["name"], message["fn"]
-        shape = whole.shape(message["kwargs"].get("sample_shape") or ())
-        if densities:
-            value, latents[name] = from_coordinate(name, whole, unwrap(whole, None)[0], shape, keep)
-            return value
-        latents[name] = None
-        return latent_marker.bind(_valid_value(elementwise(whole.support), shape), name=name)
+        if "_intervener_id" in message:  # `handlers.do` leaves this copy of a site, which nothing reads.
+            return jnp.zeros(shape_of(message))
+        latents.add(message["name"])
+        return choose(message)
 
-    # `block` hides the observer from a NumPyro model that may be calling us.
+    trace = handlers.trace(handlers.substitute(model, substitute_fn=value_of)).get_trace()
+    return {
+        name: site
+        for name, site in trace.items()
+        if site["type"] == "sample" and (site["is_observed"] or name in latents)
+    }
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Hide the model from any NumPyro model that is calling us, and turn off NumPyro's own checks."""
     with handlers.block(), numpyro.validation_enabled(False):
-        trace = handlers.trace(handlers.substitute(model, substitute_fn=placeholder)).get_trace(**arguments)
-        return [
-            _record(message, keep, latents.get(name, Density(()) if densities else None))
-            for name, message in trace.items()
-            if message["type"] == "sample" and (message["is_observed"] or name in latents)
-        ]
+        yield
 
 
-def is_intervened_on(message: dict[str, Any]) -> bool:
-    """Whether this is the copy of a site that `handlers.do` leaves behind. Nothing reads its value."""
-    return "_intervener_id" in message
+def shape_of(message: Message) -> tuple[int, ...]:
+    return message["fn"].shape(message["kwargs"].get("sample_shape") or ())
 
 
-def stand_in(message: dict[str, Any]) -> Array:
-    return jnp.zeros(message["fn"].shape(message["kwargs"].get("sample_shape") or ()))
-
-
-def _traced_inside(fn: dist.Distribution) -> Iterator[Array]:
-    for leaf in jax.tree.leaves(vars(fn), is_leaf=lambda part: isinstance(part, dist.Distribution)):
-        if isinstance(leaf, dist.Distribution):
-            yield from _traced_inside(leaf)
-        elif isinstance(leaf, jax.core.Tracer):
-            yield leaf
-
-
-def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Array:
-    # Uneven values, so that probabilities which don't sum to one can't pass for a simplex.
+def arbitrary_value(message: Message) -> Array:
+    """A value in the site's support. It is uneven, so that a sum of probabilities is not 1 by chance."""
+    support, shape = elementwise(message["fn"].support), shape_of(message)
     uneven = 0.3 + 0.2 * np.sin(np.arange(np.prod(shape)) ** 2 + 1.0).reshape(shape)
     if isinstance(support, type(constraints.simplex)):
         return jnp.asarray(uneven / uneven.sum(axis=-1, keepdims=True))
@@ -132,7 +128,35 @@ def _valid_value(support: constraints.Constraint, shape: tuple[int, ...]) -> Arr
     return jnp.asarray(support.feasible_like(jnp.zeros(shape, dtype)), dtype)
 
 
-def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Site:
+def record_sites(model: BoundModel, keep: Keep, densities: bool) -> list[Site]:
+    """The model's sites. `keep` is given each array that they refer to, and returns its number."""
+    latents: dict[str, Density] = {}
+
+    def placeholder(message: Message) -> Array:
+        name = message["name"]
+        if not densities:
+            return latent_marker.bind(arbitrary_value(message), name=name)
+        value, latents[name] = from_coordinate(
+            name, message["fn"], elements(message)[0], shape_of(message), keep
+        )
+        return value
+
+    with isolated():
+        return [
+            _record(message, keep, latents.get(name, Density(()) if densities else None))
+            for name, message in run(model, placeholder).items()
+        ]
+
+
+def _traced_inside(fn: dist.Distribution) -> Iterator[Array]:
+    for leaf in jax.tree.leaves(vars(fn), is_leaf=lambda part: isinstance(part, dist.Distribution)):
+        if isinstance(leaf, dist.Distribution):
+            yield from _traced_inside(leaf)
+        elif isinstance(leaf, jax.core.Tracer):
+            yield leaf
+
+
+def _record(message: Message, keep: Keep, density: Density | None) -> Site:
     name, value, whole = message["name"], jnp.asarray(message["value"]), message["fn"]
     misfit = None
     if message["is_observed"] and value.shape != whole.shape():
@@ -145,7 +169,7 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
             value = jnp.broadcast_to(value, np.broadcast_shapes(value.shape, whole.shape()))
         except ValueError:
             raise InputError(misfit) from None
-    fn, weight = unwrap(whole, message["scale"])
+    fn, weight = elements(message)
     inputs = tuple(map(keep, _traced_inside(fn)))
     batch_shape = value.shape[: value.ndim - fn.event_dim]
     joined = whole.event_dim - fn.event_dim
@@ -186,9 +210,9 @@ def _record(message: dict[str, Any], keep: Keep, density: Density | None) -> Sit
     )
 
 
-def unwrap(fn: dist.Distribution, scale: Any) -> tuple[dist.Distribution, Any]:
+def elements(site: Message) -> tuple[dist.Distribution, Any]:
     """The distribution inside plates, `to_event` and masks, and the weight of each of its elements."""
-    weight = 1.0 if scale is None else scale
+    fn, weight = site["fn"], 1.0 if site["scale"] is None else site["scale"]
     while type(fn) in (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution):
         if isinstance(fn, dist.MaskedDistribution):
             weight = jnp.where(fn._mask, weight, 0.0)
@@ -196,3 +220,29 @@ def unwrap(fn: dist.Distribution, scale: Any) -> tuple[dist.Distribution, Any]:
             weight = jnp.reshape(weight, jnp.shape(weight) + (1,) * fn.reinterpreted_batch_ndims)
         fn = fn.base_dist
     return fn, weight
+
+
+def sites_at(model: BoundModel, values: Values, wanted: Iterable[Site]) -> dict[str, Message]:
+    sites = run(model, lambda message: values[message["name"]])
+    return {site.name: sites[site.name] for site in wanted}
+
+
+def where_counted(counted: Any, fn: dist.Distribution, value: Array) -> Array:
+    """The value, with something harmless in place of each element that does not count."""
+    spread = jnp.reshape(counted, jnp.shape(counted) + (1,) * fn.event_dim)
+    return jnp.where(spread, value, fn.support.feasible_like(value))
+
+
+def log_density(site: Message, power: Any = 1.0) -> Array:
+    """The site's log density, each element's times its `power`. It is −∞ outside the support."""
+    fn, weight = elements(site)
+    weight = weight * power
+    value = jnp.asarray(site["value"])
+    if not value.size:  # a factor
+        return jnp.sum(jnp.where(weight != 0, weight * fn.log_prob(value), 0))
+    if not isinstance(weight, float):
+        value = where_counted(weight != 0, fn, value)
+    terms = fn.log_prob(value.astype(int) if fn.has_enumerate_support else value)
+    if site["is_observed"] and not (is_circular(fn.support) or type(fn) is dist.Exponential):
+        terms = jnp.where(fn.support(value), terms, -jnp.inf)  # a bound may depend on the latents
+    return jnp.sum(jnp.where(weight != 0, weight * terms, 0))

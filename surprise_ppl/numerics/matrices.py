@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from surprise_ppl.numerics.log_gamma import Pair, log_ratio
-from surprise_ppl.numerics.series import log_gap
+from surprise_ppl.numerics.special import Pair, log_gap, log_ratio
 
 
 def _stacked(matrix: Array) -> Array:

@@ -1,19 +1,91 @@
-"""One trial's inputs in every lane: what was observed, and what is wrong with them."""
+"""A program evaluated on one trial's inputs: what was observed, and what is wrong with the inputs.
+
+The last axis of every array is the batch axis, with one entry for each sequence.
+"""
 
 import functools
+import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from surprise_ppl.engines.model.evaluation import Evaluation
-from surprise_ppl.engines.model.indices import find_lookups
-from surprise_ppl.engines.model.program import Program
-from surprise_ppl.engines.model.sites import Site
-from surprise_ppl.numerics.lanes import anywhere, flatten
+from surprise_ppl.model.graph import MOVED_OPERANDS, Slot, Step
+from surprise_ppl.model.program import DTYPES, Program
+from surprise_ppl.model.sites import Site
+from surprise_ppl.numerics.arrays import anywhere, flatten
+
+type _Known = Mapping[Slot, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A program with values for its inputs. Arguments and results have the batch axis last."""
+
+    program: Program
+    constants: Sequence[Array]
+    arguments: Mapping[str, Array]
+
+    def per_sequence[Result](self, compute: Callable[[_Known], Result]) -> Result:
+        """Map `compute` over the batch axis. It is given the graph's inputs for one sequence."""
+        program = self.program
+        constants = dict(zip(program.graph.constants, self.constants, strict=True))
+        inputs = {
+            program.slots[name]: value.astype(DTYPES[program.arguments[name].kind])
+            for name, value in self.arguments.items()
+        }
+        return jax.vmap(lambda inputs: compute({**constants, **inputs}), in_axes=-1, out_axes=-1)(inputs)
+
+    def _one(self, slot: Slot, known: _Known, latents: Mapping[str, Any], *apply: Any) -> Array:
+        return jnp.asarray(self.program.graph.evaluate([slot], known, latents, *apply)[0])
+
+    def _filled(self, sites: Sequence[Site], value: float) -> dict[str, Array]:
+        types = self.program.graph.types
+        return {site.name: jnp.full(site.shape, value, types[site.value].dtype) for site in sites}
+
+    def value(self, slot: Slot, latents: float | None = None) -> Array:
+        """The slot's value, with every latent set to the given number."""
+        filled = {} if latents is None else self._filled(self.program.latents, latents)
+        return self.per_sequence(lambda known: self._one(slot, known, filled))
+
+    def derivative(self, slot: Slot, sites: Sequence[Site], joint: bool) -> Array:
+        """The coefficients of a value that is affine in these sites, on a new first axis.
+
+        There is one for each latent element if `joint`. Otherwise the value must be selective, and
+        there is only that of the element which it selects.
+        """
+        sizes = [math.prod(site.shape) for site in sites]
+        zeros = self._filled(sites, 0.0)
+
+        def along(known: _Known, direction: Array) -> Array:
+            parts = jnp.split(direction, [sum(sizes[: end + 1]) for end in range(len(sizes) - 1)])
+            tangents = {site.name: part.reshape(site.shape) for site, part in zip(sites, parts, strict=True)}
+            return jax.jvp(lambda at: self._one(slot, known, at).astype(float), (zeros,), (tangents,))[1]
+
+        directions = jnp.eye(sum(sizes)) if joint else jnp.ones((1, sum(sizes)))
+        return self.per_sequence(lambda known: jax.vmap(lambda row: along(known, row))(directions))
+
+    def source(self, slot: Slot, site: Site) -> Array:
+        """For a selective value, the flat index of the site's element that each element depends on."""
+        forms, graph = self.program.forms, self.program.graph
+        size = math.prod(site.shape)
+        if size == 1:
+            return self.per_sequence(lambda _: jnp.zeros(graph.shape(slot), int))
+
+        def follow(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+            carried = [operand for slot, operand in zip(step.inputs, operands, strict=True) if slot in forms]
+            if not carried or step.name in MOVED_OPERANDS:
+                return step.apply(operands)
+            (output,) = step.outputs
+            return [jnp.broadcast_to(carried[0], graph.shape(output)).astype(graph.types[output].dtype)]
+
+        indices = {site.name: jnp.arange(size, dtype=float).reshape(site.shape)}
+        return self.per_sequence(lambda known: self._one(slot, known, indices, follow)).astype(int)
+
 
 PREVIOUS = "previous"
 _ONLY_OBSERVATION = "Only the observation may be NaN on a trial that was observed"
@@ -55,9 +127,9 @@ class Trial:
         return self._raw.arguments
 
     def replaced(self, arguments: Mapping[str, Array]) -> Trial:
-        """A trial with other values for these arguments. They may have more lanes, if this one has one."""
-        lanes = next(iter(arguments.values())).shape[-1]
-        kept = {name: jnp.broadcast_to(v, (*v.shape[:-1], lanes)) for name, v in self.arguments.items()}
+        """A trial with other values for these arguments. If this one has one sequence, they may have many."""
+        sequences = next(iter(arguments.values())).shape[-1]
+        kept = {name: jnp.broadcast_to(v, (*v.shape[:-1], sequences)) for name, v in self.arguments.items()}
         return Trial(self.program, self._raw.constants, {**kept, **arguments})
 
     def frozen(self) -> Trial:
@@ -65,8 +137,8 @@ class Trial:
         return Trial(self.program, *jax.lax.stop_gradient((self._raw.constants, self.arguments)))
 
     def _any(self, flags: Iterable[Array]) -> Array:
-        lanes = next(iter(self._gaps.values())).shape[-1]
-        return functools.reduce(operator.or_, flags, jnp.zeros(lanes, bool))
+        sequences = next(iter(self._gaps.values())).shape[-1]
+        return functools.reduce(operator.or_, flags, jnp.zeros(sequences, bool))
 
     def lacks(self, names: Iterable[str]) -> Array:
         """Whether any of these arguments holds a NaN."""
@@ -118,7 +190,7 @@ class Trial:
         return self.lacks(names) | self._any(invalid)
 
     def findings(self) -> list[Finding]:
-        """Each possible fault with the lanes that have it, causes before their consequences."""
+        """Each possible fault with the sequences that have it. Causes come before their consequences."""
         program = self.program
         excused = {*program.observation_arguments, PREVIOUS}
         gaps = [
@@ -167,10 +239,10 @@ class Trial:
                 value = self.model.arguments[name]
                 fault = Fault(f"The model uses {name} as an index or a count, so it must be whole", (name,))
                 yield fault, anywhere((value != jnp.floor(value)) | jnp.isinf(value))
-        for lookup in find_lookups(self.program):
+        for lookup in self.program.lookups:
             ranges = " and ".join(f"0 to {limit}" for limit in lookup.limits)
             fault = Fault(f"An index in the model is outside its range, {ranges}", lookup.arguments)
-            outside = self.model.in_each_lane(functools.partial(lookup.out_of_range, self.program.graph))
+            outside = self.model.per_sequence(functools.partial(lookup.out_of_range, self.program.graph))
             yield fault, outside & ~self.lacks(lookup.arguments)
 
     def _site_findings(self, site: Site) -> Iterator[Finding]:

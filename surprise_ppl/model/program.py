@@ -1,0 +1,330 @@
+"""A NumPyro function, traced for one trial.
+
+`trace_program` traces it with given argument types, and sorts its sites into the prior and the likelihood.
+`read_model` finds those types: which arguments are real, which are indices or flags, and which set shapes.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.primitives import Messenger
+
+from surprise_ppl.errors import InputError
+from surprise_ppl.model.graph import Form, Graph, Lookup, Slot, find_forms, find_lookups
+from surprise_ppl.model.sites import Site, record_sites
+
+type Kind = Literal["real", "integer", "boolean"]
+# An argument is a parameter, a variable with no trial dimension, or a column that is steady or changing.
+type Source = Literal["parameter", "sequence", "steady", "changing"]
+_COLUMNS = ("steady", "changing")
+DTYPES: dict[Kind, type] = {"real": float, "integer": int, "boolean": bool}
+
+
+class Argument(NamedTuple):
+    """An argument whose value is an input of the compiled program."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+
+
+class Program:
+    """Programs that compute the same thing are equal, so compiled code is found again by content.
+
+    A redefined function therefore compiles nothing, and a changed global is never served stale.
+
+    The prior is the product of the `latents`' and the `conditions`' densities, normalised. A trial's
+    likelihood is the product of the `observed` sites' densities, and the first of those is predicted.
+    """
+
+    def __init__(self, graph: Graph, arguments: Iterable[Argument], sites: Iterable[Site]) -> None:
+        self.graph = graph
+        self.arguments = {argument.name: argument for argument in arguments}
+        self.slots = dict(zip(self.arguments, graph.inputs, strict=True))
+        self.sites = tuple(sites)
+        self.latents = tuple(site for site in self.sites if not site.observed)
+        self.conditions = tuple(site for site in self.sites if site.in_prior)
+        of_trial = [site for site in self.sites if site.observed and not site.in_prior]
+        self.observed = tuple(sorted(of_trial, key=self._lacks_own_data))
+        self.has_densities = any(site.density for site in self.sites)
+        self._key = (graph.key, tuple(self.arguments.values()), self.sites)
+        self._hash = hash(self._key)
+
+    def _lacks_own_data(self, site: Site) -> bool:
+        return set(self.arguments_behind([site.value])).isdisjoint(site.fed_by)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    @cached_property
+    def forms(self) -> dict[Slot, Form]:
+        return find_forms(self.graph)
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return find_lookups(self.graph, self.arguments_behind)
+
+    def arguments_behind(self, slots: Iterable[Slot]) -> list[str]:
+        """The arguments on which these values depend, other than through a latent."""
+        _, needed = self.graph.needed_for(slots, given=[site.name for site in self.latents])
+        return [name for name, slot in self.slots.items() if slot in needed]
+
+    def arguments_of(self, sites: Iterable[Site]) -> list[str]:
+        """The arguments that shape these sites' distributions."""
+        return self.arguments_behind(slot for site in sites for slot in (site.weight, *site.inputs))
+
+    @cached_property
+    def observation_arguments(self) -> list[str]:
+        return list(dict.fromkeys(name for site in self.observed for name in self.observed_through(site)))
+
+    def observed_through(self, site: Site) -> list[str]:
+        """The arguments that make a site's observation. A factor's is the first column that it uses."""
+        return list(site.fed_by)
+
+    @cached_property
+    def prior_arguments(self) -> list[str]:
+        values = self.arguments_behind(site.value for site in self.conditions)
+        return list(dict.fromkeys([*self.arguments_of(self.latents + self.conditions), *values]))
+
+
+def trace_program(
+    model: Callable[..., Any],
+    arguments: Iterable[Argument],
+    static: Mapping[str, Any],
+    densities: bool,
+    sources: Mapping[str, Source],
+    of_data: Collection[str] = (),
+) -> tuple[Program, list[Any]]:
+    """The program, and the arrays that the model closes over. `static` values are passed as they are.
+
+    `of_data` names sites that are known to read data, perhaps through the static values.
+    """
+    arguments = list(arguments)
+    sites: list[Site] = []
+
+    def run(*values: jax.Array) -> list[jax.Array]:
+        kept: list[jax.Array] = []
+
+        def keep(value: jax.Array) -> int:
+            kept.append(value)
+            return len(kept) - 1
+
+        traced = {argument.name: value for argument, value in zip(arguments, values, strict=True)}
+        sites.extend(record_sites(functools.partial(model, **{**static, **traced}), keep, densities))
+        return kept
+
+    types = [jax.ShapeDtypeStruct(shape, jnp.result_type(DTYPES[kind])) for _, shape, kind in arguments]
+    graph, constants = Graph.of(jax.make_jaxpr(run)(*types))
+    unsorted = Program(graph, arguments, (_in_slots(site, graph.outputs) for site in sites))
+    for site in unsorted.sites:  # Only constants may broadcast, since the data's dimensions have a meaning.
+        behind = site.misfit and unsorted.arguments_behind([site.value, *site.inputs])
+        if behind and any(sources[name] != "parameter" for name in behind):
+            raise InputError(site.misfit)
+    return Program(graph, arguments, _with_roles(unsorted, sources, of_data)), constants
+
+
+def _with_roles(program: Program, sources: Mapping[str, Source], of_data: Collection[str]) -> Iterator[Site]:
+    """The sites, with each observed one assigned to the trial or to the prior.
+
+    A site belongs to the trial if a column gives its value or its mask, or if its distribution reads an
+    observation or a column that changes. Any other would say the same thing on every trial, so it counts
+    once, in the prior. If it involves no latent either, as a conditioned hyperparameter does, it is left out.
+    """
+
+    def columns_behind(*slots: Slot) -> list[str]:
+        return [name for name in program.arguments_behind(slots) if sources[name] in _COLUMNS]
+
+    own = {
+        site.name: columns[:1] if site.is_factor else program.arguments_behind([site.value])
+        for site in program.sites
+        if site.observed and (columns := columns_behind(site.evidence))
+    }
+    observations = [name for names in own.values() for name in names if sources[name] in _COLUMNS]
+    for site in program.sites:
+        read = columns_behind(*site.inputs)
+        shared = [name for name in read if name in observations]
+        if not site.observed or site.name in own:
+            yield replace(site, fed_by=tuple(own.get(site.name, ())))
+        elif site.name in of_data or columns_behind(site.weight):
+            yield replace(site, fed_by=tuple(shared[:1]))
+        elif shared or any(sources[name] == "changing" for name in read):
+            fed_by = (shared or observations)[:1] or program.arguments_behind([site.value])
+            yield replace(site, fed_by=tuple(fed_by))
+        elif any(slot in program.forms for slot in (site.value, site.weight, *site.inputs)):
+            yield replace(site, in_prior=True)
+
+
+def _in_slots(site: Site, slots: list[Slot]) -> Site:
+    """The site, with the numbers of the traced function's outputs replaced by the graph's slots."""
+    return replace(
+        site,
+        value=slots[site.value],
+        weight=slots[site.weight],
+        inputs=tuple(slots[number] for number in site.inputs),
+        parameters=tuple((name, slots[number]) for name, number in site.parameters),
+        density=site.density and site.density.renumbered(slots),
+        validities=tuple(validity._replace(holds=slots[validity.holds]) for validity in site.validities),
+    )
+
+
+type Model = Callable[..., Any]
+type _Modes = dict[str, Kind | Literal["static"]]
+
+_FEW_ARGUMENTS = 6  # with more, only pairs of them are tried as integers and booleans
+
+
+class Offer(NamedTuple):
+    """The shape, type and source of the values that the caller has for one argument."""
+
+    shape: tuple[int, ...]
+    boolean: bool = False
+    value: Any = None  # It is set if one known value serves all trials and sequences.
+    source: Source = "changing"
+
+
+def source_of(values: Any, trial_axis: int | None) -> Source:
+    """A column is steady if it has several trials, and one value in each sequence apart from NaN."""
+    if trial_axis is None:
+        return "sequence"
+    if isinstance(values, jax.core.Tracer) or values.shape[trial_axis] < 2:
+        return "changing"
+    low, high = (extreme.reduce(np.asarray(values), trial_axis) for extreme in (np.fmin, np.fmax))
+    return "changing" if (low < high).any() or np.isnan(low).all() else "steady"
+
+
+def model_name(model: Model) -> str:
+    inner = _unwrapped(model)
+    return getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
+
+
+def parameters_of(model: Model, keywords: Iterable[str] = ()) -> dict[str, inspect.Parameter]:
+    """The model's named arguments, in order, and then the `keywords` if it takes **kwargs."""
+    if not callable(model):
+        raise InputError(f"The model must be a NumPyro function, not {model!r}.")
+    parameters = inspect.signature(_unwrapped(model)).parameters
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        named |= {
+            name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+            for name in keywords
+            if name not in named
+        }
+    return named
+
+
+def _unwrapped(model: Model) -> Model:
+    while isinstance(model, Messenger) and model.fn is not None:
+        model = model.fn
+    return model
+
+
+def read_model(
+    model: Model, offers: Mapping[str, Offer], static: Mapping[str, Any], densities: bool = False
+) -> tuple[Program, list[Any]]:
+    """Trace the model with as many real-valued inputs as it accepts, so that new values compile nothing."""
+
+    def attempt(modes: _Modes) -> tuple[Program, list[Any]]:
+        traced = [
+            Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
+        ]
+        held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
+        sources = {name: offer.source for name, offer in offers.items()}
+        program, constants = trace_program(model, traced, {**static, **held}, densities, sources)
+        _refuse_negated_integers(program)
+        return program, constants
+
+    plain: _Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
+    signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items()), densities
+    remembered = _remembered_modes(model if isinstance(model, Hashable) else object(), signature)
+    errors = []
+    for modes in itertools.chain([remembered or plain], _stricter_modes(plain, offers)):
+        try:
+            result = attempt(modes)
+        except InputError:
+            raise
+        except Exception as error:  # the model is the user's code, and may raise anything
+            errors.append(error)
+            continue
+        if errors:
+            modes, result = _relaxed(modes, plain, attempt, result)
+        remembered.update(modes)
+        return _canonical(result[0]), result[1]
+    raise _explained(model, offers, errors)
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_modes(model: Hashable, signature: Hashable) -> _Modes:
+    return {}
+
+
+@functools.lru_cache(maxsize=256)
+def _canonical(program: Program) -> Program:
+    """The first of all equal programs, which already holds its analyses."""
+    return program
+
+
+def _stricter_modes(plain: _Modes, offers: Mapping[str, Offer]) -> Iterator[_Modes]:
+    held: _Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
+    others = [name for name in plain if name not in held]
+    kinds: tuple[Kind, ...] = ("integer", "boolean")
+    for size in range(3 + (len(others) <= _FEW_ARGUMENTS)):
+        for names, chosen in itertools.product(
+            itertools.combinations(others, size), itertools.product(kinds, repeat=size)
+        ):
+            yield {**plain, **held, **dict(zip(names, chosen, strict=True))}
+    yield {**plain, **held, **dict.fromkeys(others, "integer")}
+
+
+def _refuse_negated_integers(program: Program) -> None:
+    """~1 is −2, which is as true as ~0. An argument that is negated so must be a boolean."""
+    for step in program.graph.steps:
+        if step.name == "not" and program.graph.types[step.inputs[0]].dtype != bool:
+            behind = program.arguments_behind(step.inputs)
+            if any(program.arguments[name].kind == "integer" for name in behind):
+                raise TypeError("`~` is applied to an integer")
+
+
+def _relaxed[Result](
+    modes: _Modes, plain: _Modes, attempt: Callable[[_Modes], Result], result: Result
+) -> tuple[_Modes, Result]:
+    """Make each argument real, or else an integer, if the model can still be traced that way."""
+    for name in plain:
+        for looser in (plain[name], "integer"):
+            if modes[name] == looser:
+                break
+            try:
+                result = attempt({**modes, name: looser})
+            except Exception:
+                continue
+            modes = {**modes, name: looser}
+            break
+    return modes, result
+
+
+def _explained(model: Model, offers: Mapping[str, Offer], errors: list[Exception]) -> InputError:
+    # An attempt that merely lacked an integer or a known value hides the model's real complaint.
+    stricter = errors[1:]
+    error = next((e for e in stricter if "integer" not in str(e) and "bool" not in str(e)), stricter[-1])
+    if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
+        cause = (
+            "it needs the value of a trial's data, a swept parameter or a latent site while it is traced. "
+            "Use jax.numpy (jnp.where) in place of NumPy, math and `if`; an argument that sets a shape "
+            "can't be swept"
+        )
+    else:
+        cause = f"{type(error).__name__}: {str(error).partition('\n')[0].rstrip('.')}"
+    shapes = ", ".join(f"{name} of shape {offer.shape}" for name, offer in offers.items())
+    failure = InputError(f"The model {model_name(model)} fails on one trial ({shapes}): {cause}.")
+    failure.__cause__ = error
+    return failure
