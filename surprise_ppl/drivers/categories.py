@@ -9,7 +9,6 @@ import pandas as pd
 
 from surprise_ppl.drivers.plan import Plan
 from surprise_ppl.errors import InputError, listed
-from surprise_ppl.model.graph import find_lookups
 
 
 def count_classes(plan: Plan) -> int | None:
@@ -36,7 +35,7 @@ def require_meaningful_labels(plan: Plan, categories: Mapping[str, list[Any]]) -
                     cure = "List them all in `categories`"
                 raise InputError(f"{holds}, but site {site.name!r} has {classes} classes. {cure}.")
         elif plan.program.arguments[name].kind == "integer":
-            sizes = [max(each.limits) + 1 for each in find_lookups(plan.program) if each.arguments == (name,)]
+            sizes = [max(each.limits) + 1 for each in plan.program.lookups if each.arguments == (name,)]
             if sizes and len(labels) < min(sizes):
                 raise InputError(
                     f"{holds}, but it chooses among {min(sizes)} entries. List them all in `categories`."
