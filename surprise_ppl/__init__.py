@@ -21,20 +21,19 @@ if TYPE_CHECKING:
     from surprise_ppl.fitting.fit import fit, fitted
     from surprise_ppl.fitting.model_checks import learning_rates, recover
     from surprise_ppl.fitting.simulate import simulate
-    from surprise_ppl.sampling.batch.surprise import surprise
-    from surprise_ppl.sampling.beliefs.check import check_engine
-    from surprise_ppl.sampling.beliefs.draws import belief_draws
-    from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning
+    from surprise_ppl.sampling.beliefs import belief_draws, check_engine
+    from surprise_ppl.sampling.nuts import DrawsWarning
+    from surprise_ppl.sampling.surprise import surprise
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
 _SUBPACKAGES = ("engines", "observers", "plot", "responses", "rules", "tasks", "vision")
 _HOMES = {
     "CollinearityWarning": "data.sidecars",
-    "DrawsWarning": "sampling.montecarlo.doubts",
+    "DrawsWarning": "sampling.nuts",
     "InputError": "errors",
     "Stream": "drivers.stream",
-    "belief_draws": "sampling.beliefs.draws",
-    "check_engine": "sampling.beliefs.check",
+    "belief_draws": "sampling.beliefs",
+    "check_engine": "sampling.beliefs",
     "compare": "fitting.compare",
     "fit": "fitting.fit",
     "fitted": "fitting.fit",
@@ -46,7 +45,7 @@ _HOMES = {
     "recover": "fitting.model_checks",
     "simulate": "fitting.simulate",
     "summarise": "drivers.summarise",
-    "surprise": "sampling.batch.surprise",
+    "surprise": "sampling.surprise",
     "trajectory": "drivers.trajectory",
     "write_events": "data.events",
 }

@@ -11,7 +11,7 @@ from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.fit import OBSERVATION, require_fit
 from surprise_ppl.responses.base import RESPONSE
-from surprise_ppl.sampling.montecarlo.doubts import voiced
+from surprise_ppl.sampling.nuts import voiced
 
 MODEL = "model"
 _GREATEST_PARETO_K = 0.7

@@ -19,15 +19,13 @@ from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.chains import Tuning, sample
 from surprise_ppl.fitting.design_matrix import Design, Effects, Pooling
 from surprise_ppl.fitting.likelihood import Behaviour
 from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule, rule_named
-from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values
-from surprise_ppl.fitting.threads import Progress, silent
+from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values, check_tuning, sample
 from surprise_ppl.responses.base import RESPONSE, Kind, Response
-from surprise_ppl.sampling.montecarlo.doubts import voiced
-from surprise_ppl.sampling.montecarlo.nuts import Effort
+from surprise_ppl.sampling.nuts import Effort, voiced
+from surprise_ppl.sampling.threads import Progress, silent
 
 OBSERVATION = "observation"
 _PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
@@ -82,7 +80,8 @@ def fit(
         `held_out`. Each cause for doubt is a `DrawsWarning`, and is kept in `attrs["warnings"]`.
     """
     ARGUMENT.one_of(("nuts", "map"), method=method)
-    effort, tuning = Effort(draws, chains if method == "nuts" else 1, seed), Tuning(warmup, target_accept)
+    effort = Effort(draws, chains if method == "nuts" else 1, seed)
+    check_tuning(warmup, target_accept)
     candidate, progress = (
         Candidate(model, rule, {} if params is None else params, response),
         progress or silent,
@@ -107,7 +106,7 @@ def fit(
         posterior, groups = Posterior(behaviour, design, spreads, counted, tabulate, progress), {}
         while True:  # Draws are taken again if they lead to where a table was too coarse.
             if method == "nuts":
-                sampled = sample(posterior.target, effort, tuning, progress)
+                sampled = sample(posterior.target, effort, warmup, target_accept, progress)
                 points, stats = sampled.points.reshape(-1, posterior.size), sampled.stats
                 groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in stats.items()})
             else:

@@ -19,7 +19,7 @@ from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.likelihood import Behaviour, Likelihood
 from surprise_ppl.fitting.observer import Scan
-from surprise_ppl.fitting.threads import Progress, compiled, in_threads, jitted, silent
+from surprise_ppl.sampling.threads import Progress, compiled, in_threads, jitted, silent
 
 TOLERANCE = 0.1  # This bounds the error in a subject's log-likelihood at a draw, in nats.
 _PANEL_TOLERANCE = 0.02  # Beside a jump, the error can be three times that at the quarter points.

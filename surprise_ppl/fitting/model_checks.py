@@ -22,9 +22,9 @@ from surprise_ppl.fitting.fit import fit
 from surprise_ppl.fitting.observer import Candidate, Model, Rule
 from surprise_ppl.fitting.posterior import SAMPLE_DIMS
 from surprise_ppl.fitting.simulate import TRUE, Environment, Truth, require_parameters, simulate, true_values
-from surprise_ppl.fitting.threads import Progress, silent
 from surprise_ppl.responses.base import RESPONSE, Response, Timing
-from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning, voiced
+from surprise_ppl.sampling.nuts import DrawsWarning, voiced
+from surprise_ppl.sampling.threads import Progress, silent
 
 _PARTS = ("model", "rule", "params", "response")
 _ERROR_QUANTILES = (0, 0.2, 0.4, 0.6, 0.75, 0.85, 0.92, 0.97, 1)

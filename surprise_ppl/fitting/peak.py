@@ -14,7 +14,7 @@ from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.design_matrix import Layout
 from surprise_ppl.fitting.likelihood import Likelihood, by_subject
 from surprise_ppl.fitting.population import Laplace, Population, Quadratic, negative_log_marginal, positive
-from surprise_ppl.fitting.threads import Progress, in_threads, jitted
+from surprise_ppl.sampling.threads import Progress, in_threads, jitted
 
 _MOST_STEPS, _MOST_RETRIES = 60, 12
 _STARTS = (-2.0, -1.0, 1.0, 2.0)  # standard values that each subject tries for each parameter

@@ -9,15 +9,16 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.chains import Target
 from surprise_ppl.fitting.design_matrix import Design, Term
 from surprise_ppl.fitting.interpolation import TOLERANCE, TableBuilder
 from surprise_ppl.fitting.likelihood import Behaviour, Likelihood, by_subject
 from surprise_ppl.fitting.peak import find_peak
 from surprise_ppl.fitting.population import Laplace, Population, Prior
-from surprise_ppl.fitting.threads import Progress, compiled, in_threads, jitted, silent
 from surprise_ppl.responses.base import limits
+from surprise_ppl.sampling.nuts import FEWEST_DRAWS, Draws, Effort, Start, Tuning, run_chains
+from surprise_ppl.sampling.threads import Progress, compiled, in_threads, jitted, silent
 
 SAMPLE_DIMS = ("chain", "draw")
 _NEGLIGIBLE_SHIFT = 0.02  # A table is kept if refining it moves no subject's log-likelihood by more nats.
@@ -28,6 +29,31 @@ _MOST_IN_FLOAT64 = 2**25
 _GREATEST_R_HAT, _FEWEST_EFFECTIVE = 1.01, 400
 _MULTIMODAL_R_HAT = 1.05  # Chance alone does not explain an R-hat above this.
 _LEAST_INFORMATION = 0.5
+
+
+class Target(NamedTuple):
+    """The posterior in the coordinates of its Laplace approximation, where NUTS samples it."""
+
+    likelihood: Likelihood
+    population: Population
+    laplace: Laplace
+
+    def potential(self, standard: Array) -> Array:
+        _, coefficients, log_prior = self.laplace.transform(self.population, standard)
+        return -log_prior - by_subject(self.likelihood, self.population, coefficients).sum()
+
+
+def check_tuning(warmup: int, target_accept: float) -> None:
+    ARGUMENT.whole(FEWEST_DRAWS, warmup=warmup)
+    if not (isinstance(target_accept, float) and 0 < target_accept < 1):
+        raise InputError(f"`target_accept` must be between 0 and 1, not {target_accept!r}.")
+
+
+def sample(target: Target, effort: Effort, warmup: int, target_accept: float, progress: Progress) -> Draws:
+    """Chains start further apart than the posterior is wide, for R-hat's sake."""
+    rng, tuning = effort.rng("chains"), Tuning(warmup, deepest_tree=8, first_step=0.1, stride=10)
+    starts = rng.uniform(-2, 2, (effort.chains, target.laplace.size(target.population)))
+    return run_chains(target, list(map(Start, starts)), effort.draws, tuning, target_accept, rng, progress)
 
 
 class Values(NamedTuple):

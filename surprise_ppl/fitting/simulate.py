@@ -24,9 +24,9 @@ from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, column_named
 from surprise_ppl.fitting.fit import require_fit
 from surprise_ppl.fitting.likelihood import PREDICTS_OUTCOME, Behaviour, Likelihood
 from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule
-from surprise_ppl.fitting.threads import jitted
 from surprise_ppl.responses import Choice, Custom, Response
 from surprise_ppl.responses.base import BEFORE, PREDICTION, PREVIOUS, RESPONSE
+from surprise_ppl.sampling.threads import jitted
 
 type Truth = xr.DataTree | Mapping[str, Any]
 type Environment = Callable[..., Mapping[str, Any]]

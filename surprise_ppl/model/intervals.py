@@ -118,8 +118,9 @@ class PointFunction:
         step = self.graph.producers.get(slot)
         if not step or step.name != "sub":
             return False
-        while (step := self.graph.producers.get(step.inputs[-1])) and step.name == "broadcast_in_dim":
-            pass
+        step = self.graph.producers.get(step.inputs[-1])
+        while step and step.name == "broadcast_in_dim":
+            step = self.graph.producers.get(step.inputs[-1])
         return bool(step and step.name == "stop_gradient")
 
     def evaluate(self, slots: Sequence[Slot], point: Array, hypothesis: Array) -> list[Array]:

@@ -47,6 +47,7 @@ class Site:
     event_shape: tuple[int, ...]
     plates: tuple[str | None, ...]  # one for each batch axis
     scaled: bool
+    is_discrete: bool
     value: Slot
     weight: Slot  # scale × mask
     parameters: tuple[tuple[str, Slot], ...]
@@ -198,6 +199,7 @@ def _record(message: Message, keep: Keep, density: Density | None) -> Site:
         event_shape=fn.event_shape,
         plates=tuple(plates),
         scaled=message["scale"] is not None,
+        is_discrete=fn.support.is_discrete,
         value=keep(value),
         weight=keep(jnp.broadcast_to(jnp.asarray(weight, float), batch_shape)),
         parameters=tuple(parameters),

@@ -24,19 +24,21 @@ def in_float64[Result](function: Callable[..., Result], *arguments: Any) -> Resu
 
     Arguments keep their types, so a NumPy float64 arrives whole. The function must close over no tracer.
     """
-    if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+    if jax.config.jax_enable_x64:
         return function(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
     known, structures = _replaced(leaves, places, [None] * len(places)), []
 
     def flat(*traced: Any) -> list[Any]:
-        results, tree = jax.tree.flatten(function(*structure.unflatten(_replaced(known, places, traced))))
+        results, tree = jax.tree.flatten(
+            function(*jax.tree.unflatten(structure, _replaced(known, places, traced)))
+        )
         structures.append(tree)
         return [result.astype(jnp.float32) if _is_real(result) else result for result in results]
 
     results = _call.bind(*(leaves[place] for place in places), function=flat)
-    return structures[0].unflatten(results)
+    return jax.tree.unflatten(structures[0], results)
 
 
 def _is_real(value: Any) -> bool:

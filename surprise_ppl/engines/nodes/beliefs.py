@@ -17,14 +17,15 @@ from surprise_ppl.engines.nodes.belief import (
     times,
     weighted,
 )
-from surprise_ppl.engines.nodes.climbing import Targets, climb
 from surprise_ppl.engines.nodes.encounter import NodeEncounter
 from surprise_ppl.engines.nodes.history import History, TemperedReplay
 from surprise_ppl.engines.nodes.regimes import RegimeReplay, Regimes
 from surprise_ppl.engines.nodes.replay import Replay
 from surprise_ppl.engines.nodes.space import Space, density_of, floored
+from surprise_ppl.engines.nodes.targets import Targets
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Finding, Trial
+from surprise_ppl.numerics.newton import climb
 
 
 class Placement(NamedTuple):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.engines.nodes.climbing import Peaks, Targets, climb
+from surprise_ppl.engines.nodes.targets import Targets
 from surprise_ppl.engines.particles.proposal import Components, Product, along_axes, with_hypothesis
+from surprise_ppl.numerics.newton import Peaks, climb
 
 _ENOUGH = 1e-2  # A climb ends when a step promises less log density.
 _SAME_PEAK = 1.0  # in widths

@@ -19,10 +19,10 @@ from jax import Array, lax
 from surprise_ppl.engines.interface import BELIEF, PRIOR, SCALED_LIKELIHOOD, Blend, Learner, Statistic
 from surprise_ppl.engines.nodes.belief import NodeBelief, Nodes, weighted
 from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
-from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.encounter import DIVERGENT, densities_used
 from surprise_ppl.engines.nodes.space import density_of, floored, is_ruled_out
-from surprise_ppl.engines.particles.guides import guided_starts, may_hide_peaks
+from surprise_ppl.engines.nodes.targets import Targets
+from surprise_ppl.engines.particles.guides import guided_starts
 from surprise_ppl.engines.particles.moments import diverges
 from surprise_ppl.engines.particles.peaks import Fit, fit_peaks
 from surprise_ppl.engines.particles.proposal import (
@@ -36,6 +36,7 @@ from surprise_ppl.engines.particles.proposal import (
 )
 from surprise_ppl.engines.particles.tails import examine_tails
 from surprise_ppl.engines.particles.tempering import POPULATION, fit_mixture, resample, temper
+from surprise_ppl.model.guides import may_hide_peaks
 from surprise_ppl.model.trial import Fault, Trial
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
@@ -107,7 +108,7 @@ class ParticleBeliefs(NodeBeliefs):
 
     @cached_property
     def _guided(self) -> bool:
-        return may_hide_peaks(self.space)
+        return may_hide_peaks(self.space.program)
 
     @property
     def _groups(self) -> int:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.engines.interface import Demands
-from surprise_ppl.engines.nodes.climbing import Targets, ridge
 from surprise_ppl.engines.nodes.space import is_ruled_out
+from surprise_ppl.engines.nodes.targets import Targets
 from surprise_ppl.engines.particles.proposal import LOG_CELL_LENGTHS, Components, along_axes
+from surprise_ppl.numerics.newton import ridge
 
 
 def examine_tails(main: Components, others: Targets, demands: Demands) -> tuple[Array, Array]:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from surprise_ppl.engines.nodes.climbing import Targets
 from surprise_ppl.engines.nodes.replay import with_slope
+from surprise_ppl.engines.nodes.targets import Targets
 from surprise_ppl.engines.particles.proposal import KNOTS, Components
 
 POPULATION = 512

@@ -30,7 +30,7 @@ from surprise_ppl.fitting.model_checks import learning_rates, recover
 from surprise_ppl.fitting.observer import Candidate
 from surprise_ppl.fitting.simulate import simulate
 from surprise_ppl.responses import Choice, Estimate
-from surprise_ppl.sampling.montecarlo.doubts import DrawsWarning, voiced
+from surprise_ppl.sampling.nuts import DrawsWarning, voiced
 
 _PRINTED = ("elpd", "difference", "difference_se", "subjects_won", "pareto_k", "held_out_difference", "r_hat")
 _RESPONSES = {"estimate": responses.Estimate, "choice": responses.Choice, "linear": responses.Linear}

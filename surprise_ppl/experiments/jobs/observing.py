@@ -26,8 +26,7 @@ from surprise_ppl.experiments.study import Study, run_in_parts
 from surprise_ppl.plot.fits import PLOTS, plot_draws
 from surprise_ppl.plot.selection import WINDOW, first_sequence, outer_dims, period_of
 from surprise_ppl.rules import Delta, Rule
-from surprise_ppl.sampling.beliefs.check import check_engine
-from surprise_ppl.sampling.beliefs.draws import belief_draws
+from surprise_ppl.sampling.beliefs import belief_draws, check_engine
 from surprise_ppl.tasks import truths
 
 _RATE = "delta_rate"

@@ -1,16 +1,17 @@
-"""Compiling a fit's functions once, and reporting progress as they run on every core."""
+"""Running one compiled function on every core, and reporting its progress."""
 
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
+from surprise_ppl.drivers.batching.devices import cores
 from surprise_ppl.drivers.batching.kernels import COMPILER_OPTIONS
-from surprise_ppl.sampling.montecarlo.threads import on_every_core
 
-type Progress = Callable[[str, int, int], None]  # the stage, the steps done in it, and the steps in all
+type Progress = Callable[[str, int, int], None]  # It takes the stage, the steps done, and the steps in all.
 
 
 def silent(stage: str, done: int, total: int) -> None:
@@ -23,11 +24,12 @@ def jitted(function: Callable[..., Any]) -> Any:
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
-    """As a function of its last argument. Threads that met it uncompiled would each compile it."""
+    """Compile now, as a function of the last argument. Otherwise each thread would compile it."""
     return functools.partial(jitted(function).lower(*arguments).compile(), *arguments[:-1])
 
 
 def counter(stage: str, total: int, progress: Progress) -> Callable[[int], None]:
+    """A function that any thread can call to add steps to the stage's progress."""
     lock, done = threading.Lock(), 0
 
     def count(steps: int) -> None:
@@ -47,12 +49,22 @@ def in_threads(
     progress: Progress = silent,
     stopped: threading.Event | None = None,
 ) -> list[Any]:
-    """`on_every_core`, counting each item as a step of the `stage`."""
+    """Map the function over the items in float64, and count each item as a step of the `stage`.
+
+    `stopped` is set on the way out, so that a long item can end soon after an interruption.
+    """
     count = counter(stage, len(items), progress)
 
     def run(item: Any) -> Any:
-        result = jax.device_get(function(item))
+        with jax.enable_x64(True):  # The setting is local to a thread.
+            result = jax.device_get(function(item))
         count(1)
         return result
 
-    return on_every_core(run, items, stopped)
+    pool = ThreadPoolExecutor(cores())
+    try:
+        return list(pool.map(run, items))
+    finally:
+        if stopped:
+            stopped.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,1 +1,0 @@
-"""`surprise`: the measures for one batch of data."""
