@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from surprise_ppl.drivers.batching.devices import cores
+from surprise_ppl.drivers.devices import cores
 
 
 def timed(function):

@@ -10,17 +10,20 @@ if TYPE_CHECKING:
     from surprise_ppl.data import read_trials
     from surprise_ppl.data.events import write_events
     from surprise_ppl.data.sidecars import CollinearityWarning
-    from surprise_ppl.drivers.observe import observe
-    from surprise_ppl.drivers.parameters import fixed
+    from surprise_ppl.drivers.observe import observe, summarise
+    from surprise_ppl.drivers.request import fixed
     from surprise_ppl.drivers.stream import Stream
-    from surprise_ppl.drivers.summarise import summarise
     from surprise_ppl.drivers.trajectory import trajectory
+    from surprise_ppl.engines.interface import Blend, Forgetting
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.results import load
     from surprise_ppl.fitting.compare import compare
     from surprise_ppl.fitting.fit import fit, fitted
     from surprise_ppl.fitting.model_checks import learning_rates, recover
     from surprise_ppl.fitting.simulate import simulate
+    from surprise_ppl.learner import Learner, Parameter, between
+    from surprise_ppl.measures import Beliefs, measure
+    from surprise_ppl.rules import Rule
     from surprise_ppl.sampling.beliefs import belief_draws, check_engine
     from surprise_ppl.sampling.nuts import DrawsWarning
     from surprise_ppl.sampling.surprise import surprise
@@ -28,6 +31,14 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
 _SUBPACKAGES = ("engines", "observers", "plot", "responses", "rules", "tasks", "vision")
 _HOMES = {
+    "Beliefs": "measures",
+    "Blend": "engines.interface",
+    "Forgetting": "engines.interface",
+    "Learner": "learner",
+    "Parameter": "learner",
+    "Rule": "rules",
+    "between": "learner",
+    "measure": "measures",
     "CollinearityWarning": "data.sidecars",
     "DrawsWarning": "sampling.nuts",
     "InputError": "errors",
@@ -37,25 +48,32 @@ _HOMES = {
     "compare": "fitting.compare",
     "fit": "fitting.fit",
     "fitted": "fitting.fit",
-    "fixed": "drivers.parameters",
+    "fixed": "drivers.request",
     "learning_rates": "fitting.model_checks",
     "load": "experiments.results",
     "observe": "drivers.observe",
     "read_trials": "data",
     "recover": "fitting.model_checks",
     "simulate": "fitting.simulate",
-    "summarise": "drivers.summarise",
     "surprise": "sampling.surprise",
+    "summarise": "drivers.observe",
     "trajectory": "drivers.trajectory",
     "write_events": "data.events",
 }
 
 __all__ = [
+    "Beliefs",
+    "Blend",
     "CollinearityWarning",
     "DrawsWarning",
+    "Forgetting",
     "InputError",
+    "Learner",
+    "Parameter",
+    "Rule",
     "Stream",
     "belief_draws",
+    "between",
     "check_engine",
     "compare",
     "engines",
@@ -64,6 +82,7 @@ __all__ = [
     "fixed",
     "learning_rates",
     "load",
+    "measure",
     "observe",
     "observers",
     "plot",

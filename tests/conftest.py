@@ -6,6 +6,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.add_marker(pytest.mark.data)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public data sets and reference values, which is not part of the repository."""

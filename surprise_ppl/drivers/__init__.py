@@ -1,1 +1,1 @@
-"""The public ways to run an observer: labelled arrays in and out, batching and precision."""
+"""Running a learner over trials: `observe`, `summarise`, `trajectory` and `Stream`."""

@@ -1,39 +1,134 @@
-"""The one compiled computation: every lane's belief, carried through a run of trials."""
+"""The one compiled computation: a batch of sequences, each with its state, carried through a run of trials.
+
+Swept parameters are more sequences. They all lie on the batch axis, which is the last axis of every array.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
-from surprise_ppl.drivers.plan import Plan
-from surprise_ppl.drivers.totals import contributions
-from surprise_ppl.engines.interface import Belief, Beliefs
-from surprise_ppl.measures import Update
-from surprise_ppl.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.arrays import anywhere
-from surprise_ppl.rules import Rule
+from surprise_ppl.drivers.request import Request, Varying
+from surprise_ppl.errors import InputError
+from surprise_ppl.model.trial import PREVIOUS, Fault, Finding
+from surprise_ppl.numerics.arrays import anywhere, flatten, total
+from surprise_ppl.numerics.circle import wrapped
+from surprise_ppl.plan import OBSERVED, Plan, Setup, State
 
-PADDING_FLAG = "<padding>"  # an entry of the data that feeds no argument
-
-_IMPROPER = Fault(
-    "The likelihood has no finite integral over the latent sites, so under the flat reference there is no "
-    'scaled likelihood, which SMiLe, Delta and confidence_corrected need. Use reference="prior"',
-    improper=True,
-)
+PADDING_FLAG = "<padding>"  # An entry of the data that feeds no argument.
+TRUTH = "<truth>"  # Likewise, the true value of the output that a summary scores.
+COUNTED, MSE = "trials", "mse"
+_MOST_VALUES_SHOWN = 8
 
 
-class Setup(NamedTuple):
-    """What stays the same from trial to trial. Lanes are on the last axis of the arguments and the rule."""
+class Rows(NamedTuple):
+    """Distinct values on the first axis, and the row that each sequence takes."""
 
-    constants: Sequence[Array]
-    arguments: Mapping[str, Array]  # all of them; the data's entries matter only where they reach the prior
-    rule: Rule
-    seed: Array
+    values: Any
+    rows: np.ndarray
+
+    def take(self, sequences: Any = slice(None)) -> Any:
+        """The values of these sequences, with the batch axis last."""
+        values = self.values[self.rows[sequences]]
+        return values.transpose(*range(1, values.ndim), 0).astype(float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """All the inputs of a scan. Its arrays may be NumPy's or traced."""
+
+    count: int
+    constants: Sequence[Any]
+    parameters: Mapping[str, Rows]  # Of the rule or the learner.
+    settings: Mapping[str, Rows]  # Every argument, as it is at the start of a sequence.
+    trials: Mapping[str, Rows]
+    seed: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        plan: Plan,
+        constants: Sequence[Any],
+        data: Mapping[str, Varying],
+        sizes: Mapping[str, int],
+    ) -> Batch:
+        """The sequences run over the dimensions in `sizes`, with which the parameters are already aligned."""
+
+        def rows(given: Mapping[str, Varying]) -> dict[str, Rows]:
+            return {name: Rows(*varying.rows(sizes)) for name, varying in given.items()}
+
+        trials = rows(data)
+        if plan.previous_of:
+            trials[PREVIOUS] = trials[plan.previous_of]._replace(
+                values=_delayed(trials[plan.previous_of].values)
+            )
+        starts = {
+            name: Rows(_first_known(values) if name in plan.initial_arguments else values[:, 0], index)
+            for name, (values, index) in trials.items()
+        }
+        settings = {
+            n: v for n, v in (starts | rows(request.parameters.observer)).items() if n in plan.arguments
+        }
+        return cls(
+            math.prod(sizes.values()),
+            constants,
+            rows(request.parameters.rule),
+            settings,
+            trials,
+            request.seed,
+        )
+
+    @property
+    def length(self) -> int:
+        return next(iter(self.trials.values())).values.shape[1]
+
+    def vacant(self, sequences: np.ndarray) -> np.ndarray:
+        """Which of these sequences are all padding, so that their settings don't matter."""
+        padding = self.trials.get(PADDING_FLAG)
+        return (
+            padding.values[padding.rows[sequences]].all(axis=1) if padding else np.zeros(len(sequences), bool)
+        )
+
+    def setup(self, sequences: Any = slice(None)) -> Setup:
+        arguments, parameters = (
+            {name: rows.take(sequences) for name, rows in group.items()}
+            for group in (self.settings, self.parameters)
+        )
+        return Setup(self.constants, arguments, parameters, np.uint32(self.seed))  # type: ignore[arg-type]
+
+    def values_at(self, sequence: int, trial: int | None) -> dict[str, Any]:
+        """Each argument's value on a trial, or at the start."""
+        values = {name: own[rows[sequence]] for name, (own, rows) in self.settings.items()}
+        if trial is not None:
+            values |= {name: own[rows[sequence], trial] for name, (own, rows) in self.trials.items()}
+        return values
+
+
+def _namespace(values: Any) -> Any:
+    return jax.numpy if isinstance(values, jax.Array) else np
+
+
+def _delayed(values: Any) -> Any:
+    return _namespace(values).concatenate([np.full(values[:, :1].shape, np.nan), values[:, :-1]], axis=1)
+
+
+def _first_known(values: Any) -> Any:
+    arrays = _namespace(values)
+    first = arrays.isnan(values).argmin(axis=1, keepdims=True)
+    return arrays.take_along_axis(values, first, axis=1)[:, 0]
+
+
+class Occurrence(NamedTuple):
+    sequence: int
+    trial: int | None  # It is None for a fault in the first state.
+    fault: Fault
 
 
 @jax.tree_util.register_dataclass
@@ -41,133 +136,175 @@ class Setup(NamedTuple):
 class Faults:
     """`codes` is 0 where all is well, and elsewhere 1 + the position in `kinds` of the first fault."""
 
-    codes: Array
-    kinds: tuple[Fault, ...] = dataclasses.field(metadata={"static": True})
+    codes: Array  # Its axes are (sequences,) for the first state, and otherwise (trials, sequences).
+    kinds: tuple[Fault, ...] = jax.tree.static()
 
     @classmethod
-    def of(cls, findings: Sequence[Finding]) -> Faults:
+    def of(cls, findings: Sequence[Finding], counts: Array) -> Faults:
         codes = jnp.zeros((), jnp.int16)
         for code, (_, flag) in reversed(list(enumerate(findings, start=1))):
             codes = jnp.where(flag, code, codes)
-        return cls(codes, tuple(fault for fault, _ in findings))
+        return cls(jnp.where(counts, codes, 0), tuple(fault for fault, _ in findings))
+
+    def first(self, counts: Any = True) -> Occurrence | None:
+        codes = (np.asarray(self.codes) * counts).T
+        if not codes.any():
+            return None
+        sequence, *trial = (int(index) for index in np.argwhere(codes)[0])
+        return Occurrence(sequence, trial[0] if trial else None, self.kinds[codes[sequence, *trial] - 1])
 
 
-def _beliefs(plan: Plan, setup: Setup) -> tuple[Beliefs, Trial]:
-    settings = Trial(plan.program, setup.constants, setup.arguments)
-    return plan.engine.start(settings, plan.demands, setup.seed), settings
+def fault_error(fault: Fault, place: Iterable[str], values: Mapping[str, Any]) -> InputError:
+    """The cause, the values that show it, and the place."""
+    shown = ", ".join(f"{name} = {_shown(values[name])}" for name in fault.arguments)
+    where = ", ".join(place)
+    found = f" Found {shown}" if shown else " This happens" if where else ""
+    return InputError(f"{fault.cause}.{found}{f' at {where}' if where else ''}{'.' if found else ''}")
 
 
-def begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
-    """The prior in each lane."""
-    return _begin(plan, setup) if plan.engine.vectorised else _lane_by_lane(partial(_begin, plan), setup)
+def _shown(value: Any) -> str:
+    formatter: Any = {"float_kind": "{:.12g}".format}
+    text = np.array2string(
+        np.asarray(value, float), threshold=_MOST_VALUES_SHOWN, separator=", ", formatter=formatter
+    )
+    return text.replace("\n", "")
+
+
+class Summary(NamedTuple):
+    """The outputs whose sums over trials are kept in place of their values."""
+
+    averaged: tuple[str, ...]
+    scored: str | None  # The output whose squared error is summed too.
+
+
+def count_name(output: str) -> str:
+    return f"<count of {output}>"
+
+
+def init(plan: Plan, setup: Setup) -> tuple[State, Faults]:
+    """Each sequence's first state."""
+
+    def run(setup: Setup) -> tuple[State, Faults]:
+        state, _, findings = plan.start(setup).init()
+        for name, requirement, low, high in plan.ranges:  # Traced values could not be checked before.
+            value = setup.parameters[name]
+            findings.append((Fault(requirement), anywhere(~((value >= low) & (value <= high)))))
+        return state, Faults.of(findings, jnp.ones(setup.size, bool))
+
+    return _over_batch(plan, run, setup)
 
 
 def advance(
-    plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Array]
-) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
+    plan: Plan, setup: Setup, state: State, trials: Mapping[str, Array], summary: Summary | None = None
+) -> tuple[State, tuple[dict[str, Array], Faults]]:
     """Trials are on the first axis of the data, the outputs and the faults."""
-    if plan.engine.vectorised:
-        return _advance(plan, setup, belief, trials)
-    return _lane_by_lane(partial(_advance, plan), setup, belief, trials)
+
+    def run(setup: Setup, state: State, trials: Mapping[str, Array]) -> Any:
+        learner = plan.start(setup)
+
+        def step(state: State, data: Mapping[str, Array]) -> tuple[State, tuple[dict[str, Array], Faults]]:
+            arguments = {name: data.get(name, held) for name, held in setup.arguments.items()}
+            predicted = learner.predict(state, arguments)
+            state, outputs, findings = learner.update(predicted, arguments)
+            observed = outputs.pop(OBSERVED)
+            is_real = data[PADDING_FLAG] == 0 if PADDING_FLAG in data else jnp.ones(setup.size, bool)
+            if summary:
+                outputs = _contributions(summary, outputs, observed, data, plan.periods(setup))
+            elif PADDING_FLAG in data:
+                outputs = {name: jnp.where(is_real, value, jnp.nan) for name, value in outputs.items()}
+            findings = [*_changes_to_start(plan, setup, data), *predicted.findings, *findings]
+            return state, (outputs, Faults.of(findings, is_real))
+
+        return jax.lax.scan(step, state, dict(trials))
+
+    return _over_batch(plan, run, setup, state, trials)
 
 
-def resume(plan: Plan, setup: Setup, leaves: Sequence[Array]) -> tuple[Belief, Array]:
-    """A saved belief on nodes, and in which lanes it is this model's."""
-
-    def in_lane(setup: Setup, leaves: Sequence[Array]) -> tuple[Belief, Array]:
-        belief, matches = _beliefs(plan, setup)[0].resumed(leaves)  # type: ignore[attr-defined]
-        return belief, matches[None]
-
-    return _lane_by_lane(in_lane, setup, leaves)
+def resume(plan: Plan, setup: Setup, leaves: Sequence[Array]) -> tuple[State, Array] | tuple[None, None]:
+    """A saved state, and in which sequences it is this learner's, if the plan can tell."""
+    return _over_batch(plan, lambda setup, leaves: plan.resumed(setup, leaves) or (None, None), setup, leaves)
 
 
-def _lane_by_lane(run: Callable[..., Any], setup: Setup, *belief_and_trials: Any) -> Any:
-    """For engines whose work depends on the data. `run` sees one lane, and a belief with no lane axis."""
+def _over_batch(plan: Plan, run: Callable[..., Any], setup: Setup, *state_and_trials: Any) -> Any:
+    """If the work depends on the data, `run` sees one sequence at a time, and a state with no batch axis."""
+    if plan.cost.batched:
+        return run(setup, *state_and_trials)
 
-    def one_lane(parts: Any) -> Any:
-        (arguments, rule), *trials = jax.tree.map(lambda leaf: leaf[..., None], (parts[0], *parts[2:]))
-        belief, rest = run(setup._replace(arguments=arguments, rule=rule), *parts[1:2], *trials)
-        return belief, jax.tree.map(lambda leaf: leaf[..., 0], rest)
+    def one_sequence(parts: Any) -> Any:
+        (arguments, parameters), *trials = jax.tree.map(lambda leaf: leaf[..., None], (parts[0], *parts[2:]))
+        state, rest = run(setup._replace(arguments=arguments, parameters=parameters), *parts[1:2], *trials)
+        return state, jax.tree.map(lambda leaf: leaf[..., 0], rest)
 
-    lanes_first = jax.tree.map(
-        lambda leaf: jnp.moveaxis(leaf, -1, 0), ((setup.arguments, setup.rule), *belief_and_trials)
-    )
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), jax.lax.map(one_lane, lanes_first))
-
-
-def _begin(plan: Plan, setup: Setup) -> tuple[Belief, Faults]:
-    beliefs, settings = _beliefs(plan, setup)
-    findings = settings.prior_findings()
-    for name, (low, high) in setup.rule.ranges().items():
-        value = setup.rule.parameters[name]
-        findings.append((Fault(setup.rule.requirement(name)), ~((value >= low) & (value <= high))))
-    return beliefs.prior, Faults.of(findings)
+    inputs = batch_first(((setup.arguments, setup.parameters), *state_and_trials))
+    return batch_last(jax.lax.map(one_sequence, inputs))
 
 
-def _advance(plan: Plan, setup: Setup, belief: Belief, trials: Mapping[str, Array]) -> Any:
-    beliefs, _ = _beliefs(plan, setup)
-
-    def step(belief: Belief, data: Mapping[str, Array]) -> tuple[Belief, tuple[dict[str, Array], Faults]]:
-        trial = Trial(
-            plan.program,
-            setup.constants,
-            {name: data.get(name, held) for name, held in setup.arguments.items()},
-        )
-        before = setup.rule.prepare(beliefs, belief)
-        encounter = beliefs.meet(before, trial, setup.rule)
-        blend, gamma = setup.rule.learn(encounter)
-        update = Update(trial, beliefs, encounter, blend, gamma, encounter.adopt(blend))
-        findings = [*_changes_to_prior(plan, setup, data), *trial.findings(), *_failures(plan, update)]
-        outputs = _outputs(plan, trial, update)
-        if plan.truths is not None:
-            outputs = contributions(plan, outputs, data, trial)
-        elif PADDING_FLAG in data:
-            outputs = {name: jnp.where(data[PADDING_FLAG] == 0, v, jnp.nan) for name, v in outputs.items()}
-        return update.after, (outputs, Faults.of(findings))
-
-    return jax.lax.scan(step, belief, dict(trials))
+def batch_first[Tree](tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tree)
 
 
-def _outputs(plan: Plan, trial: Trial, update: Update) -> dict[str, Array]:
-    outputs = {}
-    for name, measure in plan.measures.items():
-        value = measure.compute(update)
-        if measure.units == "information":
-            value = value * plan.units_per_nat
-        if measure.needs_observation:
-            value = jnp.where(trial.observed, value, jnp.nan)
-        elif measure.per_outcome:
-            value = jnp.where(trial.unpredictable(plan.program.observed[0]), jnp.nan, value)
-        if measure.needs_scaled_likelihood:
-            value = jnp.where(update.encounter.improper, jnp.nan, value)
-        if plan.engine.islands and name != SAMPLE_SIZE:
-            outputs[name + ERROR_SUFFIX] = _standard_error(value)
-            value = value.mean(axis=-1, keepdims=True)
-        outputs[name] = value
-    return outputs
+def batch_last[Tree](tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tree)
 
 
-def _standard_error(estimates: Array) -> Array:
-    """Of the mean over islands. A value that they share has none."""
-    spread = jax.lax.stop_gradient(estimates).std(axis=-1, keepdims=True)
-    return spread / max(estimates.shape[-1] - 1, 1) ** 0.5
-
-
-def _changes_to_prior(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> list[Finding]:
+def _changes_to_start(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> list[Finding]:
     return [
         (
             Fault(f"{name} reaches the prior, so it must be the same on every trial of a sequence", (name,)),
             anywhere((data[name] != setup.arguments[name]) & ~jnp.isnan(data[name])),
         )
-        for name in plan.program.prior_arguments
+        for name in plan.initial_arguments
         if name in data
     ]
 
 
-def _failures(plan: Plan, update: Update) -> list[Finding]:
-    findings = update.encounter.findings(update.blend)
-    if plan.demands.predictive:
-        findings.append(update.predictives.finding)
-    if plan.demands.must_scale:
-        findings.append((_IMPROPER, update.encounter.improper))
-    return [(fault._replace(arguments=plan.demands.data), flag) for fault, flag in findings]
+def _contributions(
+    summary: Summary,
+    outputs: Mapping[str, Array],
+    observed: Array,
+    data: Mapping[str, Array],
+    periods: Mapping[str, Array],
+) -> dict[str, Array]:
+    """One trial's terms of a summary: each value, with 0 where it does not count, and whether it counts."""
+    values = {name: outputs[name] for name in summary.averaged}
+    for name, value in values.items():
+        if name in periods:
+            raise InputError(f"{name} is an angle, which has no plain mean over trials. Use sp.observe.")
+        if value.ndim > 1:
+            raise InputError(
+                f"{name} has several values in each trial, so it has no single mean. Use sp.observe."
+            )
+    if name := summary.scored or "":
+        estimate, truth = outputs[name], data[TRUTH]
+        if estimate.shape != truth.shape:
+            raise InputError(
+                f"One trial's {name} has shape {estimate.shape[:-1]}, but its truth has {truth.shape[:-1]}."
+            )
+        error = (
+            wrapped(estimate - truth, periods[name], -periods[name] / 2)
+            if name in periods
+            else estimate - truth
+        )
+        values[MSE] = total(flatten(error**2))
+    counts = {name: observed & ~jnp.isnan(value) for name, value in values.items()}
+    sums = {name: jnp.where(counts[name], value, 0) for name, value in values.items()}
+    return sums | {
+        count_name(name): flags.astype(float) for name, flags in (counts | {COUNTED: observed}).items()
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run_whole(plan: Plan, setup: Setup, trials: Mapping[str, Array]) -> tuple[dict[str, Array], list[Faults]]:
+    """Outputs have the axes (sequences, trials, …), and are NaN from a sequence's first fault on."""
+    arguments, parameters, trials = jax.tree.map(
+        lambda values: values.astype(float), (setup.arguments, setup.parameters, trials)
+    )
+    setup = setup._replace(arguments=arguments, parameters=parameters)
+    state, at_start = init(plan, setup)
+    _, (outputs, in_trials) = advance(plan, setup, state, trials)
+    spoilt = (at_start.codes + jax.lax.cummax(in_trials.codes)) > 0
+
+    def finish(values: Array) -> Array:
+        return jnp.where(jnp.expand_dims(spoilt, range(1, values.ndim - 1)), jnp.nan, values)
+
+    return batch_first({name: finish(values) for name, values in outputs.items()}), [at_start, in_trials]

@@ -1,7 +1,8 @@
 """`trajectory`: one sequence, as a pure JAX function."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,28 +12,26 @@ import pandas as pd
 import xarray as xr
 from jax import Array
 
-from surprise_ppl.drivers import scan
-from surprise_ppl.drivers.datasets import as_mapping, count_trials, is_table
-from surprise_ppl.drivers.faults import fault_error, first_fault
-from surprise_ppl.drivers.lanes import Lanes
-from surprise_ppl.drivers.parameters import Varying
-from surprise_ppl.drivers.plan import Plan, Request, Units
-from surprise_ppl.drivers.sequences import read_sequences
+from surprise_ppl.drivers.request import OutputChoice, Request, Units, Varying
+from surprise_ppl.drivers.scan import Batch, Faults, fault_error, run_whole
+from surprise_ppl.drivers.sequences import as_mapping, count_trials, is_table, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.learner import Learner
 from surprise_ppl.model.program import Model, Offer, source_of
 from surprise_ppl.numerics.precision import in_float64
+from surprise_ppl.plan import Plan
 from surprise_ppl.rules import Bayes, Rule
 
 
 def trajectory(
-    model: Model,
+    model: Model | Learner,
     data: Any,
     *,
     rule: Rule = Bayes(),
     params: Mapping[str, Any] | None = None,
-    outputs: str | Iterable[str] | None = None,
+    outputs: OutputChoice = None,
     engine: EngineChoice = "auto",
     reference: Reference = "flat",
     units: Units = "nats",
@@ -49,17 +48,15 @@ def trajectory(
     parameters = request.parameters.selected(data) if isinstance(data, xr.Dataset) else request.parameters
     parameters = parameters.aligned({}, taken=())
     sizes = {dim: size for dim, (size, _) in parameters.dimensions().items()}
-    lanes = Lanes.of(plan, constants, rule, parameters, trials, sizes, request.seed)
-    in_lanes = {name: rows.for_lanes(slice(None)) for name, rows in lanes.trials.items()}
-    results, faults = in_float64(functools.partial(run_lanes, plan), lanes.setup(), in_lanes)
+    batch = Batch.of(replace(request, parameters=parameters), plan, constants, trials, sizes)
+    setup, data = batch.setup(), {name: rows.take() for name, rows in batch.trials.items()}
+    results, faults = in_float64(functools.partial(run_whole, plan), setup, data)
 
-    if not any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((faults, lanes.setup(), results))
-    ):
-        for found in filter(None, map(first_fault, faults)):
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((faults, setup, results))):
+        for found in filter(None, map(Faults.first, faults)):
             if not found.fault.improper:
                 place = [] if found.trial is None else [f"trial {found.trial}"]
-                raise fault_error(found.fault, place, lanes.values_at(found.lane, found.trial))
+                raise fault_error(found.fault, place, batch.values_at(found.sequence, found.trial))
     return {name: results[name].reshape(*sizes.values(), *results[name].shape[1:]) for name in plan.reported}
 
 
@@ -96,21 +93,3 @@ def _array(value: Any) -> Any:
     except TypeError, ValueError:
         return None
     return array if is_traced or array.dtype.kind in "biuf" else None
-
-
-@jax.jit(static_argnums=0)
-def run_lanes(
-    plan: Plan, setup: scan.Setup, trials: Mapping[str, Array]
-) -> tuple[dict[str, Array], list[scan.Faults]]:
-    """Outputs have the axes (lanes, trials, ...), and are NaN from a lane's first fault on."""
-    arguments, rule, trials = jax.tree.map(lambda v: v.astype(float), (setup.arguments, setup.rule, trials))
-    setup = setup._replace(arguments=arguments, rule=rule)
-    prior, in_prior = scan.begin(plan, setup)
-    _, (outputs, in_trials) = scan.advance(plan, setup, prior, trials)
-    spoilt = (in_prior.codes + jax.lax.cummax(in_trials.codes)) > 0
-
-    def finish(values: Array) -> Array:
-        flags = jnp.expand_dims(spoilt, range(1, values.ndim - 1))
-        return jnp.moveaxis(jnp.where(flags, jnp.nan, values), -1, 0)
-
-    return {name: finish(values) for name, values in outputs.items()}, [in_prior, in_trials]

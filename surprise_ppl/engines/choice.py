@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from surprise_ppl.engines.conjugate.engine import ConjugateEngine
-from surprise_ppl.engines.conjugate.mixtures.engine import MixtureEngine
-from surprise_ppl.engines.conjugate.pairing import NotConjugateError
-from surprise_ppl.engines.grid.engine import Grid, GridEngine, grid_obstacle
-from surprise_ppl.engines.interface import Engine, Mixing
+from surprise_ppl.engines.conjugate.change_points import MixtureEngine
+from surprise_ppl.engines.conjugate.exact import ConjugateEngine
+from surprise_ppl.engines.conjugate.family import NotConjugateError
+from surprise_ppl.engines.grid.refinement import Grid, GridEngine, grid_obstacle
+from surprise_ppl.engines.interface import MIX, Engine
 from surprise_ppl.engines.nodes.space import Space
-from surprise_ppl.engines.particles.engine import ParticleEngine, Particles, particle_obstacle
+from surprise_ppl.engines.particles.importance import ParticleEngine, Particles, particle_obstacle
 from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.model.functions import Query
 from surprise_ppl.model.program import Program
 
 type EngineChoice = str | Grid | Particles
@@ -35,25 +36,37 @@ def engine_choice(given: Any) -> EngineChoice:
 
 
 def choose_engine(
-    choice: EngineChoice, plain: Traced, with_densities: Callable[[], Traced], mixing: Mixing | None
+    choice: EngineChoice,
+    read: Callable[[bool], Traced],
+    rule: str,
+    queries_of: Callable[[Program], frozenset[Query]],
+    refusal: Callable[[Engine, Program], str | None],
 ) -> tuple[Engine, Traced]:
-    """The engine, and the tracing of the model that it runs on."""
-    reason = "it was asked for"
+    """The engine, and the tracing of the model that it runs on.
+
+    `read` traces the model, with its densities or without. `queries_of` gives what the rule asks of an
+    engine, and `refusal` says why an engine can't run the rule.
+    """
+    reason, traced = "it was asked for", read(False)
     if isinstance(choice, str):
-        found = _conjugate(plain[0])
-        if not isinstance(found, str):
-            return MixtureEngine(found.pairing, mixing.components) if mixing else found, plain
-        if choice == "conjugate":
+        found: Engine | str = _conjugate(traced[0])
+        if isinstance(found, ConjugateEngine):
+            for mix in (query for query in queries_of(traced[0]) if query.name == MIX):
+                found = MixtureEngine(found.pairing, *mix.about)
+            if not (refused := refusal(found, traced[0])):
+                return found, traced
+            if choice == "conjugate":
+                raise InputError(f'{rule} can\'t run on the conjugate engine: {refused}. Use engine="auto".')
+            reason = f"{rule} can't run on the conjugate engine, as {refused}"
+        elif choice == "conjugate":
             raise InputError(f'The model is not conjugate: {found}. Use engine="auto".')
-        reason = f"the model is not conjugate, as {found}"
-    if mixing and mixing.components == 1:
-        raise InputError(
-            f"The reduced Bayesian model, which has one component, needs the conjugate engine. "
-            f"Another would run because {reason}. "
-            "It can run ChangePoint exactly, if you leave `components` out."
-        )
-    traced = with_densities()
-    return _numerical(traced[0], choice, reason), traced
+        else:
+            reason = f"the model is not conjugate, as {found}"
+    traced = read(True)
+    engine = _numerical(traced[0], choice, reason)
+    if refused := refusal(engine, traced[0]):
+        raise InputError(f"{rule} can't run on the {engine.name} engine: {refused}.")
+    return engine, traced
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,22 +1,27 @@
-"""What every engine offers. Rules and measures are written against this alone.
+"""What every engine offers. Rules and measures reach an engine only through this.
 
-The last axis of every array is the batch axis (see `numerics.arrays`).
+An `Engine` knows a model, a `Filter` also knows its prior, and a `Conditioning` also knows one trial.
+Every array has the batch axis last, with an entry for each sequence.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
 
+from surprise_ppl.model.functions import Query
 from surprise_ppl.model.trial import Finding, Trial
 
 type Reference = Literal["flat", "prior"]
 type Statistic = Literal["mean", "sd", "mode", "probabilities"]
-type Belief = Any  # a pytree of arrays that only its engine can read
+type Belief = Any  # A pytree of arrays that only its engine can read.
 
 
 class Blend(NamedTuple):
-    """The density ∝ beliefᵃ · priorᵇ · likelihoodᶜ · referenceᵈ, where a + b + d = 1."""
+    """The powers of a density ∝ beliefᵃ · priorᵇ · likelihoodᶜ · referenceᵈ.
+
+    None is negative, and a + b + d = 1. Bayes' rule is `Blend(belief=1, likelihood=1)`.
+    """
 
     belief: Array | float = 0
     prior: Array | float = 0
@@ -25,16 +30,32 @@ class Blend(NamedTuple):
 
     @property
     def surplus(self) -> Array | float:
-        """The power of the likelihood that is not part of a scaled likelihood."""
+        # This is the power of the likelihood that is not part of a scaled likelihood.
         return 0 if self.likelihood is self.reference else self.likelihood - self.reference
 
 
-BY_BLOCK = "<by block>"  # among an engine's refusals: changing only the blocks that a trial reads
+class Forgetting(NamedTuple):
+    """What happens to the belief π before each trial, with π₀ the prior.
+
+    First π ← π^retention · π₀^(1−retention), and then π ← (1−hazard)·π + hazard·π₀. The conjugate engine
+    keeps at most `components` of that mixture, or all of them if it is None.
+    """
+
+    retention: Array | float = 1
+    hazard: Array | float = 0
+    components: int | None = 5
+
 
 BELIEF = Blend(belief=1)
 PRIOR = Blend(prior=1)
 POSTERIOR = Blend(belief=1, likelihood=1)
 SCALED_LIKELIHOOD = Blend(likelihood=1, reference=1)
+DENSITIES = {"belief": BELIEF, "prior": PRIOR, "posterior": POSTERIOR, "scaled_likelihood": SCALED_LIKELIHOOD}
+
+
+def is_constant(value: Any, number: float) -> bool:
+    """Whether a power is this number in the rule's code, so that an engine can count on it."""
+    return isinstance(value, int | float) and value == number
 
 
 def on_path(gamma: Array, rest: Array) -> Blend:
@@ -42,55 +63,79 @@ def on_path(gamma: Array, rest: Array) -> Blend:
     return Blend(belief=rest, likelihood=gamma, reference=gamma)
 
 
-class Mixing(NamedTuple):
-    components: int | None  # the most to keep, for an engine that holds them apart; None keeps all
+# Besides what rules and measures ask, three queries say how a rule moves the belief. LEARN is about a Blend,
+# with None for each power that varies, and MIX is about the number of components.
+LEARN, LEAK, MIX = "learn", "leak", "mix"
 
 
-class Demands(NamedTuple):
-    """What a run will ask of its engine. One that places nodes must know where they are needed."""
+def uses_scaled_likelihood(query: Query) -> bool:
+    if query.name == LEARN:
+        return Blend(*query.about).reference != 0
+    return query.name == "bounded_step" or (query.name == "divergence" and "scaled_likelihood" in query.about)
 
+
+class Needs(NamedTuple):
+    """All that a run will ask of its engine, as found by tracing the rule and the measures."""
+
+    queries: frozenset[Query]
     reference: Reference
-    scaled_likelihood: bool
-    must_scale: bool  # a trial without a scaled likelihood is a fault
-    bound: bool  # KL(scaled likelihood ‖ belief)
-    prior_evidence: bool
-    moments: bool
-    prediction: bool
-    predictive: bool  # the densities of outcomes other than the observed one
-    mixes: bool
+    must_scale: bool  # A trial without a scaled likelihood is a fault.
     gradients: bool
-    data: tuple[str, ...]  # the arguments that change from trial to trial
-    capacity: int  # more than the number of trials, for an engine that remembers them
+    data: tuple[str, ...]  # The model's arguments that change from trial to trial.
+    capacity: int  # It exceeds the number of trials, for an engine that remembers them.
 
-
-class Encounter(Protocol):
-    """A belief facing one trial. It concerns only the blocks of the latent that the trial reads."""
-
-    @property
-    def improper(self) -> Array:
-        """Where the scaled likelihood does not exist. What is computed from it there is finite and void."""
+    def asks(self, *names: str) -> bool:
+        return any(query.name in names for query in self.queries)
 
     @property
-    def before(self) -> Belief:
-        """The belief that faces the trial."""
+    def scaled_likelihood(self) -> bool:
+        return any(map(uses_scaled_likelihood, self.queries))
 
-    def effective_sample_size(self, blend: Blend) -> Array:
-        """Of the worst served of the densities that this trial uses. Only engines that sample are asked."""
+    @property
+    def bound(self) -> bool:
+        """Whether KL(scaled likelihood ‖ belief) is needed."""
+        return (
+            self.asks("bounded_step") or Query("divergence", ("scaled_likelihood", "belief")) in self.queries
+        )
 
-    def log_evidence(self) -> Array:
-        """log P(x; belief)."""
+    @property
+    def prior(self) -> bool:
+        """Whether integrals over the prior are needed."""
+        names = ("log_evidence", "divergence")
+        return self.mixes or any(query.name in names and "prior" in query.about for query in self.queries)
 
-    def log_prior_evidence(self) -> Array:
-        """log P(x; prior)."""
+    @property
+    def mixes(self) -> bool:
+        return self.asks(MIX)
 
-    def log_settled_evidence(self) -> Array:
-        """log P(x) under the belief as it was before this trial's `mix`."""
+
+class Cost(NamedTuple):
+    """What a driver needs to know to divide the work."""
+
+    batched: bool = True  # Otherwise it is given one sequence at a time, and states have no batch axis.
+    slow: bool = False  # Each trial takes a quadrature.
+    remembers: bool = False  # A state needs room for every trial.
+    held: int = 1  # About how many numbers are in one sequence's state.
+    read: int = 1  # About how many of them a trial reads or reports.
+    blocks: int = 1  # The state has this many parts, of which a trial may refresh only one.
+    forgets: bool = False  # The recent past may be all that sets the state.
+
+
+class Conditioning(Protocol):
+    """The belief before a trial, with that trial's likelihood. Rules and measures query it.
+
+    It concerns only the blocks of the latent that the trial reads.
+    """
+
+    trial: Trial
+    before: Belief
+    improper: Array  # Where the scaled likelihood does not exist, what needs it is a finite placeholder.
+
+    def log_evidence(self, under: str = "belief") -> Array:
+        """log P(x) under the "belief", the "prior", or the "last" belief, before this trial's hazard."""
 
     def log_predictive(self, blend: Blend, trial: Trial) -> Array:
-        """log P(x) of another trial, under the belief or under the blend once it is adopted."""
-
-    def shift(self, blend: Blend) -> Array:
-        """KL(the blend once it is adopted ‖ belief)."""
+        """log P(x) of another trial, under the belief or under the next belief that the blend gives."""
 
     def divergence(self, first: Blend, second: Blend) -> Array:
         """KL(first ‖ second). With ψ(γ) the log normaliser of q_γ, KL(q_γ ‖ belief) is γψ′(γ) − ψ(γ)."""
@@ -107,88 +152,66 @@ class Encounter(Protocol):
     def prediction_change(self, blend: Blend) -> Array:
         """The blend's prediction less the belief's, which subtracting them would lose at large counts."""
 
-    def adopt(self, blend: Blend) -> Belief:
-        """The blend as the next belief."""
+    def next_belief(self, blend: Blend) -> Belief:
+        """The blend as a belief. On a missing trial it is the belief before."""
+
+    def shift(self, blend: Blend) -> Array:
+        """KL(next belief ‖ belief)."""
 
     def findings(self, blend: Blend) -> list[Finding]:
         """Faults that only this engine can see."""
 
 
-class Learner(Protocol):
-    """A rule, as a pytree."""
-
-    def learn(self, encounter: Encounter) -> tuple[Blend, Array | None]: ...
+type Learn = Callable[[Filter, Conditioning], Blend]  # A rule on one trial, as a pytree.
 
 
-class Beliefs(Protocol):
-    """An engine at work on one model with its prior fixed."""
+class Filter(Protocol):
+    """An engine at work on one model, with its prior fixed."""
 
     @property
     def prior(self) -> Belief: ...
 
-    def forget(self, belief: Belief, retention: Array) -> Belief:
-        """belief^retention · prior^(1−retention), in every block."""
+    def predict(self, belief: Belief, forgetting: Forgetting) -> Belief:
+        """The belief just before a trial. It changes in every block."""
 
-    def mix(self, belief: Belief, hazard: Array) -> Belief:
-        """(1 − hazard)·belief + hazard·prior, with all blocks reset together."""
-
-    def meet(self, belief: Belief, trial: Trial, rule: Learner) -> Encounter:
-        """The engine may try the rule out, to learn where the next belief will lie."""
+    def condition_on(self, belief: Belief, trial: Trial, learn: Learn) -> Conditioning:
+        """The engine may try the rule out, to find where the next belief will lie."""
 
     def summary(self, belief: Belief, site: str, statistic: Statistic) -> Array: ...
 
     def entropy(self, belief: Belief) -> Array: ...
 
 
-class Engine(Protocol):
-    """A way to hold one model's beliefs. It is hashable, and holds no arrays."""
+class Engine:
+    """A way to hold one model's beliefs. A subclass is hashable, and holds no arrays."""
+
+    name: str
+    islands = 0  # How many independent estimates it makes of each value, on the last axis, if it samples.
 
     @property
-    def name(self) -> str: ...
-
-    @property
-    def description(self) -> str: ...
-
-    @property
-    def flat_is_improper(self) -> bool:
-        """Whether no trial at all has a scaled likelihood under the flat reference."""
+    def description(self) -> str:
+        raise NotImplementedError
 
     @property
     def class_axes(self) -> Mapping[str, bool]:
         """For each site, whether the last axis of its summary or prediction is the outcome's class."""
+        raise NotImplementedError
 
-    @property
-    def vectorised(self) -> bool:
-        """Whether lanes advance together. If not, it is given one lane, and its beliefs have no lane axis."""
+    def start(self, settings: Trial, needs: Needs, seed: Array) -> Filter:
+        """`settings` holds the arguments that reach the prior."""
+        raise NotImplementedError
 
-    @property
-    def remembers(self) -> bool:
-        """Whether its beliefs need room for every trial."""
+    def cost(self, needs: Needs) -> Cost:
+        raise NotImplementedError
 
-    @property
-    def costly(self) -> frozenset[str]:
-        """The outputs that take far longer than a trial, which it gives only on request."""
+    def refusal(self, query: Query) -> str | None:
+        """Why it can't answer this query for this model, if it can't."""
+        return None
 
-    @property
-    def blocks(self) -> int:
-        """How many parts of the latent it can update apart."""
-
-    @property
-    def islands(self) -> int:
-        """How many independent estimates it makes of each value, on the last axis; 0 if it is exact."""
-
-    @property
-    def refusals(self) -> Mapping[str, str]:
-        """The outputs that it can't give for this model, with the reasons."""
-
-    def numbers_held(self, demands: Demands) -> int:
-        """About how large one lane's belief is. Only vectorised engines are asked."""
+    def is_worthwhile(self, query: Query, reference: Reference) -> bool:
+        """Whether a default output may ask this. It should be quick, and defined on some trials."""
+        return True
 
     def stronger(self) -> Engine | None:
         """What to try if a fault says that more resources might help."""
-
-    def start(self, settings: Trial, demands: Demands, seed: Array) -> Beliefs:
-        """`settings` holds the arguments that reach the prior."""
-
-    def same(self, first: Belief, second: Belief) -> Array:
-        """Where two beliefs are equal to within rounding. Only vectorised engines are asked."""
+        return None

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logit
 
-from surprise_ppl.engines.interface import BELIEF, Blend, Encounter
+from surprise_ppl.engines.interface import BELIEF, Blend, Conditioning
 from surprise_ppl.model.distributions import VALUE
 from surprise_ppl.model.program import Program
 from surprise_ppl.model.trial import Fault, Finding, Trial
@@ -57,13 +57,15 @@ class Predictives(NamedTuple):
     finding: Finding
 
     @classmethod
-    def of(cls, encounter: Encounter, trial: Trial, blend: Blend) -> Predictives:
+    def of(cls, conditioning: Conditioning, blend: Blend) -> Predictives:
+        trial = conditioning.trial
+
         def at(outcome: tuple[Array, Array]) -> list[Array]:
             other = supposing(trial, outcome[0])
-            logs = (encounter.log_predictive(one, other) + outcome[1] for one in (BELIEF, blend))
+            logs = (conditioning.log_predictive(one, other) + outcome[1] for one in (BELIEF, blend))
             return [jnp.where(_is_possible(other) & jnp.isfinite(log), log, -1e30) for log in logs]
 
-        masses = lax.map(at, possible_outcomes(encounter, trial, blend), batch_size=_AT_ONCE)
+        masses = lax.map(at, possible_outcomes(conditioning, trial, blend), batch_size=_AT_ONCE)
         error = jnp.abs(jnp.exp(jnp.stack(masses)).sum(axis=1) - 1).max(axis=0)
         sampled = error.shape != trial.observed.shape
         tolerance = 0.02 if sampled else max(1e-6, 3000 * float(jnp.finfo(error.dtype).eps))
@@ -87,8 +89,8 @@ def _is_possible(trial: Trial) -> Array:
     return possible
 
 
-def possible_outcomes(encounter: Encounter, trial: Trial, blend: Blend) -> tuple[Array, Array]:
-    """The nodes and the log weights of a rule for summing over outcomes, as (nodes, lanes)."""
+def possible_outcomes(conditioning: Conditioning, trial: Trial, blend: Blend) -> tuple[Array, Array]:
+    """The nodes and the log weights of a rule for summing over outcomes, as (nodes, sequences)."""
     site = trial.program.observed[0]
     assert site.outcomes
     kind, seen = site.outcomes.kind, trial.value(site)
@@ -103,14 +105,16 @@ def possible_outcomes(encounter: Encounter, trial: Trial, blend: Blend) -> tuple
         low, period = (trial.model.value(site.density[name]) for name in ("low", "period"))
         return low + period * steps(_ANGLES) / _ANGLES, jnp.log(period / _ANGLES) + 0 * steps(_ANGLES)
 
-    def in_lanes(values: Array) -> Array:
+    def per_sequence(values: Array) -> Array:
         return lax.stop_gradient(values if values.shape == seen.shape else values.mean(keepdims=True))
 
     has_mean = not site.density or site.density.get("mean") is not None
-    means = [in_lanes(encounter.prediction(one)) for one in (BELIEF, blend) if has_mean]
+    means = [per_sequence(conditioning.prediction(one)) for one in (BELIEF, blend) if has_mean]
     centres = jnp.stack([seen, *(jnp.where(jnp.isfinite(mean), mean, seen) for mean in means)])
     centres = centres.round() if kind == "counts" else centres
-    heights = jax.vmap(lambda at: in_lanes(encounter.log_predictive(blend, supposing(trial, at))))(centres)
+    heights = jax.vmap(lambda at: per_sequence(conditioning.log_predictive(blend, supposing(trial, at))))(
+        centres
+    )
     if kind == "counts":
         stride = jnp.ceil(jnp.exp(-heights.max(axis=0)) / 200)
         start = jnp.maximum(centres[len(centres) // 2] - stride * _COUNTS // 2, 0)

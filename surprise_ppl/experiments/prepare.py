@@ -14,7 +14,7 @@ import xarray as xr
 from surprise_ppl import observers
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.drivers.parameters import fixed
+from surprise_ppl.drivers.request import fixed
 from surprise_ppl.engines.choice import EngineChoice, engine_choice
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.experiments.config import GROUPS, TARGET, is_address, keys_in, require_known

@@ -23,7 +23,7 @@ from surprise_ppl import __version__, plot
 from surprise_ppl.data import read_netcdf
 from surprise_ppl.data.atomic import replacing
 from surprise_ppl.data.writing import guard_formulas
-from surprise_ppl.drivers.totals import COUNTED, MSE
+from surprise_ppl.drivers.scan import COUNTED, MSE
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.folders import SCORES, SUMMARY
 from surprise_ppl.experiments.results import Edition, Failure, SweepFolder

@@ -26,8 +26,7 @@ from surprise_ppl.data.atomic import replacing
 from surprise_ppl.data.names import PADDING, TRIAL
 from surprise_ppl.data.netcdf import write_tree
 from surprise_ppl.data.writing import guard_formulas
-from surprise_ppl.drivers.batching.devices import Device, Devices
-from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.drivers.devices import Device, Devices, require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.config import config_text

@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.drivers.outputs import ERROR_SUFFIX, SAMPLE_SIZE
-from surprise_ppl.drivers.totals import COUNTED, MSE
+from surprise_ppl.drivers.scan import COUNTED, MSE
 from surprise_ppl.experiments.config import digest
 from surprise_ppl.experiments.study import SEED, Study, blocks, is_generated
+from surprise_ppl.plan import ERROR_SUFFIX, SAMPLE_SIZE
 from surprise_ppl.plot.selection import outer_dims, period_of
 from surprise_ppl.tasks import truths
 

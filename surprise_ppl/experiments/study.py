@@ -19,9 +19,8 @@ import xarray as xr
 
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.data.netcdf import replacing_netcdf
-from surprise_ppl.drivers.batching.sinks import require_memory
-from surprise_ppl.drivers.observe import observe
-from surprise_ppl.drivers.summarise import summarise
+from surprise_ppl.drivers.devices import require_memory
+from surprise_ppl.drivers.observe import observe, summarise
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.config import TARGET, digest
 from surprise_ppl.experiments.folders import RESULTS

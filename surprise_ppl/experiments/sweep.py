@@ -20,7 +20,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from surprise_ppl.data import write_netcdf
-from surprise_ppl.drivers.totals import COUNTED
+from surprise_ppl.drivers.scan import COUNTED
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.config import as_override, typed_command

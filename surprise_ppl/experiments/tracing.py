@@ -13,14 +13,14 @@ import xarray as xr
 
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers import scan
-from surprise_ppl.drivers.batching.batch import Batch
-from surprise_ppl.drivers.datasets import match_columns
-from surprise_ppl.drivers.plan import Request
-from surprise_ppl.drivers.sequences import read_sequences
+from surprise_ppl.drivers.observe import Run
+from surprise_ppl.drivers.request import Request
+from surprise_ppl.drivers.sequences import match_columns, read_sequences
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.model.graph import MOVED_OPERANDS, Graph
 from surprise_ppl.model.program import Model, model_name, parameters_of
 from surprise_ppl.model.sites import Site
+from surprise_ppl.plan import Setup
 from surprise_ppl.tasks import truths
 
 __all__ = ["Model", "Traced", "TrueSite", "input_columns", "model_name", "parameters_of", "program_of"]
@@ -50,8 +50,8 @@ class Traced:
         self.swept_size = math.prod(one.values.size for one in swept)
         self.output_count = len(self._plan.reported)
         self.engine: str = engine.name
-        self.is_random = bool(engine.islands)  # Whether the result depends on the seed.
-        self.is_vectorised = engine.vectorised  # Whether sequences advance together, and not in turn.
+        self.is_random = self._plan.is_sampled  # Whether the result depends on the seed.
+        self.is_vectorised = self._plan.cost.batched  # Whether sequences advance together, and not in turn.
 
     @property
     def outcome_column(self) -> str | None:
@@ -93,13 +93,13 @@ class Traced:
     def step_program(self) -> Any:
         """Return the operations and constants of one trial, including the rule and the outputs."""
         plan = self._plan
-        lanes = Batch.of(self._request, (self._sample, plan, self._constants), "auto", None).lanes
+        batch = Run(self._request, (self._sample, plan, self._constants)).batch
 
-        def step(setup: scan.Setup, trials: Mapping[str, jax.Array]) -> Any:
-            return scan.advance(plan, setup, scan.begin(plan, setup)[0], trials)
+        def step(setup: Setup, trials: Mapping[str, jax.Array]) -> Any:
+            return scan.advance(plan, setup, scan.init(plan, setup)[0], trials)
 
-        first = {name: rows.for_lanes(slice(1))[:1] for name, rows in lanes.trials.items()}
-        return program_of(step, lanes.setup(slice(1)), first)
+        first = {name: rows.take(slice(1))[:1] for name, rows in batch.trials.items()}
+        return program_of(step, batch.setup(slice(1)), first)
 
 
 def program_of(function: Callable[..., Any], *arguments: Any) -> Any:

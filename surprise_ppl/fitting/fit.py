@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl import __version__
+from surprise_ppl import __version__, learner
 from surprise_ppl.checks import ARGUMENT
-from surprise_ppl.drivers.batching.sinks import require_memory
-from surprise_ppl.drivers.parameters import fixed
+from surprise_ppl.drivers.devices import require_memory
+from surprise_ppl.drivers.request import fixed
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.design_matrix import Design, Effects, Pooling
 from surprise_ppl.fitting.likelihood import Behaviour
@@ -201,7 +201,7 @@ def _fixed_group(candidate: Candidate) -> xr.Dataset:
             variables[name] = array.reset_coords(drop=True).drop_attrs().assign_attrs(address)
         elif name not in candidate.priors:
             plain[name] = {**address, "value": value.value if isinstance(value, fixed) else value}
-    for name, value in candidate.rule.options.items():
+    for name, value in learner.options(candidate.rule).items():
         plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": value}
     text = json.dumps(plain, default=lambda v: v.tolist() if hasattr(v, "tolist") else {"unsaved": repr(v)})
     return xr.Dataset(variables, attrs={"values": text})

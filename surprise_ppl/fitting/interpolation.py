@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.drivers.devices import require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.fitting.likelihood import Behaviour, Likelihood
 from surprise_ppl.fitting.observer import Scan

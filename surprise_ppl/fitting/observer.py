@@ -18,32 +18,26 @@ from jax import Array
 
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers import scan
-from surprise_ppl.drivers.batching.batch import Batch
-from surprise_ppl.drivers.batching.sinks import Arrays
-from surprise_ppl.drivers.categories import count_classes
-from surprise_ppl.drivers.datasets import as_dataset, from_mapping
-from surprise_ppl.drivers.labelling import place_of
-from surprise_ppl.drivers.parameters import Parameters
-from surprise_ppl.drivers.plan import Plan, Request
-from surprise_ppl.drivers.sequences import read_sequences
-from surprise_ppl.drivers.trajectory import run_lanes
+from surprise_ppl.drivers.observe import Run
+from surprise_ppl.drivers.request import Parameters, Request
+from surprise_ppl.drivers.results import place_of
+from surprise_ppl.drivers.sequences import as_dataset, from_mapping, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
-from surprise_ppl.engines.interface import Reference
+from surprise_ppl.engines.interface import LEAK, MIX, Reference
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, levels_of, with_every_sequence, with_subjects
 from surprise_ppl.fitting.population import Prior
+from surprise_ppl.learner import find_class, parameters, ranges, requirement
 from surprise_ppl.measures import MEASURES, available_measures
 from surprise_ppl.model.graph import Graph
 from surprise_ppl.model.program import Model, model_name, parameters_of
-from surprise_ppl.model.trial import Trial
+from surprise_ppl.plan import Plan, Setup
 from surprise_ppl.responses import Response, base
 from surprise_ppl.responses.base import BEFORE, LAST, PREVIOUS, RESPONSE, ObserverInfo
 from surprise_ppl.rules import Bayes, Rule
-from surprise_ppl.rules.kinds import rules_by_name
 
 type Owner = Literal["rule", "observer", "response"]
 _RESERVED = (TRIAL, RESPONSE, "chain", "draw")
-_PASS_VALUES_ON = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "select_n"}
 
 
 class Address(NamedTuple):
@@ -69,18 +63,18 @@ class Candidate:
             )
         if not isinstance(self.params, Mapping):
             raise InputError(f"`params` must map the model's arguments to values, not be {self.params!r}.")
-        for name, prior in self.rule.parameters.items():
+        for name, prior in parameters(self.rule).items():
             if isinstance(prior, dist.Distribution):
-                low, high = self.rule.ranges()[name]
+                low, high = ranges(self.rule)[name]
                 if base.limits(prior)[0] < low or base.limits(prior)[1] > high:
                     raise InputError(
-                        f"{self.rule.requirement(name)}, but its prior, a {type(prior).__name__}, allows "
+                        f"{requirement(self.rule, name)}, but its prior, a {type(prior).__name__}, allows "
                         f"other values. Try {'LogNormal' if np.isinf(high) else 'Beta'}."
                     )
 
     @property
     def _groups(self) -> dict[Owner, Mapping[str, Any]]:
-        return {"rule": self.rule.parameters, "observer": self.params, "response": self.response.parameters}
+        return {"rule": parameters(self.rule), "observer": self.params, "response": self.response.parameters}
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -90,7 +84,7 @@ class Candidate:
     @property
     def addresses(self) -> dict[str, Address]:
         """Each parameter by its name, which has its owner as a prefix where it would clash."""
-        taken = [*self.rule.parameters, *self.arguments, *self.response.parameters]
+        taken = [*parameters(self.rule), *self.arguments, *self.response.parameters]
         return {
             f"{owner}_{name}" if taken.count(name) > 1 or name in _RESERVED else name: Address(owner, name)
             for owner, group in self._groups.items()
@@ -137,9 +131,7 @@ class Candidate:
 
 
 def rule_named(name: str) -> type[Rule]:
-    if name not in (rules := rules_by_name()):
-        raise InputError(f"The fit used the rule {name}. Import the module that defines it first.")
-    return rules[name]
+    return find_class(Rule, name)
 
 
 class Options(NamedTuple):
@@ -158,10 +150,10 @@ class Observer:
             candidate.model, candidate.rule, candidate.params, None, engine, reference, "nats", seed
         )
         _refuse_sweeps(request.parameters)
-        batch = Batch.of(request, read_sequences(request, with_every_sequence(dataset, by)), "auto", None)
-        _refuse_sweeps(batch.request.parameters, batch.sequences.sizes)
-        self._batch, sequences, program = batch, batch.sequences, batch.plan.program
-        self.layout = Layout(sequences.dataset, batch.sizes, by)
+        run = Run(request, read_sequences(request, with_every_sequence(dataset, by)))
+        _refuse_sweeps(run.request.parameters, run.sequences.sizes)
+        self._run, sequences, program = run, run.sequences, run.plan.program
+        self.layout = Layout(sequences.dataset, run.sizes, by)
         self.columns = sequences.columns  # the column that feeds each argument
         self.labels = sequences.categories  # the labels of each argument that takes them
         self.outcome = next(name for name in program.observation_arguments if name in self.columns)
@@ -171,10 +163,10 @@ class Observer:
         self.info = self._info()
 
     def _info(self) -> ObserverInfo:
-        batch, plan, program, dataset = (
-            self._batch,
-            self._batch.plan,
-            self._batch.plan.program,
+        run, plan, program, dataset = (
+            self._run,
+            self._run.plan,
+            self._run.plan.program,
             self.layout.dataset,
         )
         probabilities = [
@@ -185,19 +177,19 @@ class Observer:
         ]
         binary = program.observed[0].kind in (dist.BernoulliProbs, dist.BernoulliLogits)
         through = {site.name: program.observed_through(site) for site in program.observed}
-        outcomes = pd.Series(batch.sequences.trials[self.outcome].values.ravel(), dtype=float)
+        outcomes = pd.Series(run.sequences.trials[self.outcome].values.ravel(), dtype=float)
         return ObserverInfo(
             outputs=tuple(available_measures(program.latents)),
-            columns=tuple(map(str, (*dataset.variables, *dataset.dims, *batch.lanes.trials))),
+            columns=tuple(map(str, (*dataset.variables, *dataset.dims, *run.batch.trials))),
             latents=tuple(site.name for site in program.latents),
-            by_previous=[s.name for s in program.latents if s.batch_shape and PREVIOUS in plan.demands.data],
+            by_previous=[s.name for s in program.latents if s.batch_shape and PREVIOUS in plan.data],
             probabilities=probabilities + [base.PREDICTION] * binary,
             periods=self._periods(),
-            drifts=type(batch.request.rule).prepare is not Rule.prepare,
+            drifts=plan.needs.asks(LEAK, MIX),
             outcomes=[site if site in names else names[0] for site, names in through.items() if names],
             outcome_sd=float(np.nan_to_num(outcomes.std())) or 1.0,
             outcome_labels=self.labels.get(self.outcome),
-            classes=count_classes(plan),
+            classes=program.classes,
             conditions=program.arguments_of(program.observed),
             covariates=self._covariates,
             indices=[name for name in self._covariates if self._could_index(name)],
@@ -205,22 +197,19 @@ class Observer:
         )
 
     def _periods(self) -> dict[str, float]:
-        if not (plan := self._batch.plan).periods:
-            return {}
-        setup = self._batch.lanes.setup(np.flatnonzero(~self.layout.padding.all(axis=1))[:1])
-        model = Trial(plan.program, setup.constants, setup.arguments).model
-        periods = {name: float(model.value(slot).ravel()[0]) for name, slot in plan.periods.items()}
+        setup = self._run.batch.setup(np.flatnonzero(~self.layout.padding.all(axis=1))[:1])
+        periods = {name: float(turn.ravel()[0]) for name, turn in self._run.plan.periods(setup).items()}
         return periods | {name.removesuffix(BEFORE) + LAST: turn for name, turn in periods.items()}
 
     def _could_index(self, name: str) -> bool:
-        program, values = self._batch.plan.program, self.cells(name)[0]
+        program, values = self._run.plan.program, self.cells(name)[0]
         coded = program.arguments[name].kind != "real" or name in self.labels
         is_flag = set(np.unique(values[~np.isnan(values)])) == {0, 1}
         return (coded or is_flag) and sum(math.prod(site.shape) for site in program.latents) > 1
 
     def _unfed_index(self) -> str | None:
         """A bandit whose arm keeps its default of 0 would pass for a task of predicting the outcome."""
-        program, request = self._batch.plan.program, self._batch.request
+        program, request = self._run.plan.program, self._run.request
         indexed = self.integer_covariates or PREVIOUS in program.arguments
         if indexed or not any(site.batch_shape for site in program.latents):
             return None
@@ -230,15 +219,15 @@ class Observer:
 
     @property
     def attributes(self) -> dict[str, str]:
-        request, engine = self._batch.request, self._batch.plan.engine
+        request, engine = self._run.request, self._run.plan.engine
         names = {"model": model_name(request.model), "rule": type(request.rule).__name__}
         return names | {"engine": engine.name, "reference": request.reference}
 
     def cells(self, name: str) -> tuple[np.ndarray, list[Any] | None]:
         """Return an argument or a column as (sequence, trial, …) numbers, and any labels they stand for."""
-        if rows := self._batch.lanes.trials.get(name):
-            source = self._batch.plan.previous_of or name if name == PREVIOUS else name
-            return rows.values[rows.of_lane].astype(float), self.labels.get(source)
+        if rows := self._run.batch.trials.get(name):
+            source = self._run.plan.previous_of or name if name == PREVIOUS else name
+            return rows.values[rows.rows].astype(float), self.labels.get(source)
         return self.layout.encoded(self.layout.column(name, "The response model reads", self.info.outputs))
 
     def place(self, flags: np.ndarray) -> str:
@@ -248,12 +237,12 @@ class Observer:
             zip(dims, map(int, np.unravel_index(flags.argmax(), tuple(dims.values()))), strict=True)
         )
         trial, more = position.pop(TRIAL), flags.sum() - 1
-        steps = place_of(self._batch.request, self._batch.sequences, position, trial)
+        steps = place_of(self._run.request, self._run.sequences, position, trial)
         return ", ".join(steps) + (f", and {more:,} more like it" if more else "")
 
     def aligned(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Broadcast numbers and DataArrays to (sequence, 1), as the observer's own parameters are."""
-        parameters = Parameters.of(Bayes(), values).aligned(self._batch.sequences.coordinates(), ())
+        parameters = Parameters.of(Bayes(), values).aligned(self._run.sequences.coordinates(), ())
         if parameters.static:
             raise InputError(f"The response's {listed(parameters.static)} must be a number or a prior.")
         _refuse_sweeps(parameters, self.layout.sizes)
@@ -262,15 +251,13 @@ class Observer:
 
     def run(self, inputs: tuple[str, ...], fitted: Mapping[Address, Prior]) -> tuple[dict[str, Any], Scan]:
         """Compute those `inputs` that come from outputs. Also return a scan that does so at other values."""
-        batch = self._batch
+        run = self._run
         outputs = [output for name in inputs for output in base.outputs_behind(name, self.info.outputs)]
-        batch.plan = batch.request.with_outputs(batch.plan, outputs or ["shannon"])
-        values = base.inputs_from(batch.collect(Arrays), inputs)
-        plan = replace(batch.plan, demands=batch.plan.demands._replace(gradients=True))
-        trials = {
-            n: r.for_lanes(slice(None)) for n, r in batch.lanes.trials.items() if n != scan.PADDING_FLAG
-        }
-        return values, Scan(batch.lanes.setup(), trials, tuple(fitted.values()), tuple(fitted), plan, inputs)
+        run.plan = run.sequences.plan(run.request, outputs or ["shannon"])
+        values = base.inputs_from(run.collect(), inputs)
+        plan = run.plan.differentiable()
+        trials = {n: r.take() for n, r in run.batch.trials.items() if n != scan.PADDING_FLAG}
+        return values, Scan(run.batch.setup(), trials, tuple(fitted.values()), tuple(fitted), plan, inputs)
 
 
 def _refuse_sweeps(parameters: Parameters, dims: Iterable[str] | None = None) -> None:
@@ -285,7 +272,7 @@ def _refuse_sweeps(parameters: Parameters, dims: Iterable[str] | None = None) ->
 class State(NamedTuple):
     """What the observer carries from one trial to the next, when it is run a trial at a time."""
 
-    setup: scan.Setup
+    setup: Setup
     belief: Any
     previous: Mapping[str, Array]  # the last outcome, if the model takes `previous`
     last: Mapping[str, Array]  # the inputs that summarise the belief as the last trial left it
@@ -299,7 +286,7 @@ class Scan:
     Those parameters are standardised values with the axes (parameter, sequence).
     """
 
-    setup: scan.Setup
+    setup: Setup
     trials: Mapping[str, Array]  # (trial, …, sequence)
     priors: tuple[Prior, ...]
     addresses: tuple[Address, ...] = jax.tree.static()
@@ -307,36 +294,38 @@ class Scan:
     inputs: tuple[str, ...] = jax.tree.static()
 
     def outputs(self, standard: Array) -> dict[str, Array]:
-        return base.inputs_from(run_lanes(self.plan, self._setup_at(standard), self.trials)[0], self.inputs)
+        return base.inputs_from(
+            scan.run_whole(self.plan, self._setup_at(standard), self.trials)[0], self.inputs
+        )
 
-    def _setup_at(self, standard: Array) -> scan.Setup:
+    def _setup_at(self, standard: Array) -> Setup:
         of_rule, arguments = dict[str, Array](), dict(self.setup.arguments)
         for (owner, name), prior, values in zip(self.addresses, self.priors, standard, strict=True):
             (of_rule if owner == "rule" else arguments)[name] = prior.natural(values)
-        return self.setup._replace(rule=replace(self.setup.rule, **of_rule), arguments=arguments)
+        return self.setup._replace(parameters={**self.setup.parameters, **of_rule}, arguments=arguments)
 
     @property
     def is_fast(self) -> bool:
         """Whether the engine has closed forms, and so runs all sequences at once."""
-        return self.plan.engine.vectorised
+        return self.plan.cost.batched
 
     @property
     def is_stochastic(self) -> bool:
-        return bool(self.plan.engine.islands)
+        return self.plan.is_sampled
 
     def select(self, sequences: Array, reseed: Array) -> Scan:
         """Keep some of the sequences, and add `reseed` to the engine's seed."""
-        parts = self.setup.arguments, self.setup.rule, self.trials
+        parts = self.setup.arguments, self.setup.parameters, self.trials
         arguments, rule, trials = jax.tree.map(lambda leaf: leaf[..., sequences], parts)
-        setup = self.setup._replace(arguments=arguments, rule=rule, seed=self.setup.seed + reseed)
+        setup = self.setup._replace(arguments=arguments, parameters=rule, seed=self.setup.seed + reseed)
         return replace(self, setup=setup, trials=trials)
 
     def stronger(self) -> Scan | None:
         """Return the scan with more resources for the same kind of engine, if there can be more."""
-        engine = self.plan.engine.stronger()
+        plan = self.plan.stronger()
         return (
-            replace(self, plan=replace(self.plan, engine=engine))
-            if isinstance(engine, type(self.plan.engine))
+            replace(self, plan=plan)
+            if plan and plan.attributes["engine"] == self.plan.attributes["engine"]
             else None
         )
 
@@ -346,7 +335,7 @@ class Scan:
     def init(self, standard: Array, generated: Iterable[str]) -> State:
         setup, first = self._setup_at(standard), {name: values[0] for name, values in self.trials.items()}
         previous = {PREVIOUS: first[PREVIOUS]} if self.plan.previous_of else {}
-        state = State(setup, scan.begin(self.plan, setup)[0], previous, {})
+        state = State(setup, scan.init(self.plan, setup)[0], previous, {})
         lagged = [name for name in self.inputs if len(base.outputs_behind(name, self.plan.outputs)) > 1]
         return state._replace(last=base.inputs_from(self.predict(state, first, generated), lagged))
 
@@ -374,14 +363,4 @@ def operations_on(
 ) -> set[str]:
     """Name the JAX primitives that a function applies to one of its inputs. "index" is a cast to integers."""
     graph, _ = Graph.of(jax.make_jaxpr(lambda values: function({**inputs, name: values}))(inputs[name]))
-    copies, operations = set(graph.inputs), set()
-    for step in graph.steps:
-        if copies.isdisjoint(step.inputs):
-            continue
-        if step.name not in _PASS_VALUES_ON:
-            operations.add(step.name)
-        elif graph.types[step.outputs[0]].dtype.kind == "f":
-            copies.update(step.outputs)
-        else:
-            operations.add("index")
-    return operations
+    return graph.operations_on(graph.inputs[0]) - {"result"}

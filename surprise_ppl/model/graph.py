@@ -23,6 +23,7 @@ latent_marker.def_abstract_eval(lambda placeholder, *, name: placeholder)
 _INLINED = {"jit", "pjit", "closed_call", "eval_jaxpr", "core_call"}
 _KEPT_WHOLE = "checked"  # No analysis needs to look inside a validity check.
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+_PASS_VALUES_ON = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "select_n"}
 
 type Slot = int
 
@@ -146,6 +147,20 @@ class Graph:
                 if not (step.primitive is latent_marker and step.params["name"] in given):
                     needed.update(step.inputs)
         return steps[::-1], needed
+
+    def operations_on(self, slot: Slot) -> set[str]:
+        """The primitives that are applied to a value or to copies of it. "index" is a cast to integers."""
+        copies, operations = {slot}, set()
+        for step in self.steps:
+            if copies.isdisjoint(step.inputs):
+                continue
+            if step.name not in _PASS_VALUES_ON:
+                operations.add(step.name)
+            elif self.types[step.outputs[0]].dtype.kind == "f":
+                copies.update(step.outputs)
+            else:
+                operations.add("index")
+        return operations | ({"result"} if not copies.isdisjoint(self.outputs) else set())
 
     def evaluate(
         self,
@@ -396,10 +411,12 @@ def find_lookups(graph: Graph, arguments_behind: Callable[[list[Slot]], list[str
 
     found: list[tuple[Slot, tuple[int, ...]]] = []
     for step in graph.steps:
-        if (
-            step.name not in ("gather", "dynamic_slice")
-            or step.params.get("mode") == lax.GatherScatterMode.CLIP
-        ):
+        if step.params.get("mode") == lax.GatherScatterMode.CLIP:
+            continue
+        if step.name.startswith("scatter"):
+            axes = step.params["dimension_numbers"].scatter_dims_to_operand_dims
+            found.append((step.inputs[1], tuple(graph.shape(step.inputs[0])[axis] - 1 for axis in axes)))
+        if step.name not in ("gather", "dynamic_slice"):
             continue
         shape, sizes = graph.shape(step.inputs[0]), step.params["slice_sizes"]
         limits = [length - size for length, size in zip(shape, sizes, strict=True)]

@@ -7,6 +7,7 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -15,9 +16,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from surprise_ppl.errors import InputError
+from surprise_ppl.errors import InputError, listed
+from surprise_ppl.learner import Learner, learner_arguments
 from surprise_ppl.model.graph import Form, Graph, Lookup, Slot, find_forms, find_lookups
 from surprise_ppl.model.sites import Site, record_sites
 
@@ -48,7 +51,7 @@ class Program:
     def __init__(self, graph: Graph, arguments: Iterable[Argument], sites: Iterable[Site]) -> None:
         self.graph = graph
         self.arguments = {argument.name: argument for argument in arguments}
-        self.slots = dict(zip(self.arguments, graph.inputs, strict=True))
+        self.slots = dict(zip(self.arguments, graph.inputs, strict=False))
         self.sites = tuple(sites)
         self.latents = tuple(site for site in self.sites if not site.observed)
         self.conditions = tuple(site for site in self.sites if site.in_prior)
@@ -73,7 +76,10 @@ class Program:
 
     @cached_property
     def lookups(self) -> list[Lookup]:
-        return find_lookups(self.graph, self.arguments_behind)
+        """The indices that the arguments alone decide. A learner's graph has its state as an input too."""
+        others = set(self.graph.inputs[len(self.arguments) :])
+        found = find_lookups(self.graph, self.arguments_behind)
+        return [lookup for lookup in found if others.isdisjoint(self.graph.needed_for([lookup.slot])[1])]
 
     def arguments_behind(self, slots: Iterable[Slot]) -> list[str]:
         """The arguments on which these values depend, other than through a latent."""
@@ -93,9 +99,57 @@ class Program:
         return list(site.fed_by)
 
     @cached_property
+    def classes(self) -> int | None:
+        """How many labels the observation can take, if it takes labels."""
+        site = self.observed[0]
+        if site.kind in (dist.BernoulliProbs, dist.BernoulliLogits):
+            return 2
+        if site.kind in (dist.CategoricalProbs, dist.CategoricalLogits):
+            return math.prod(self.graph.shape(site.parameters[0][1])[-1:])
+        return None
+
+    def check_labels(self, name: str, labels: list[Any]) -> None:
+        """Labels are numbered in order. Those numbers must be classes, indices or a flag, never amounts."""
+        holds = f"{name} holds the labels {listed(labels)}"
+        if name in self.observation_arguments:
+            site = self.observed[0]
+            if self.classes is None:
+                raise InputError(f"{holds}, but site {site.name!r} ({site.label}) needs numbers.")
+            if self.classes != len(labels):
+                cure = "Drop or merge labels with `where` or `recode`"
+                if self.classes > len(labels):
+                    cure = "List them all in `categories`"
+                raise InputError(f"{holds}, but site {site.name!r} has {self.classes} classes. {cure}.")
+        elif self.arguments[name].kind == "integer":
+            sizes = [max(lookup.limits) + 1 for lookup in self.lookups if lookup.arguments == (name,)]
+            if sizes and len(labels) < min(sizes):
+                raise InputError(
+                    f"{holds}, but it chooses among {min(sizes)} entries. List them all in `categories`."
+                )
+        else:
+            # JAX finds a number unequal to any text without tracing it, which leaves the argument unused.
+            uses = self.graph.operations_on(self.slots[name])
+            if not (uses or self.sites):
+                raise InputError(
+                    f"{holds}, which arrive as 0, 1 and so on. Write `{name} == 0` for {labels[0]!r}."
+                )
+            only_compared = uses and uses <= {"eq", "ne", "index"}
+            if (len(labels) != 2 and not only_compared) or _are_amounts(labels):
+                raise InputError(
+                    f"{holds}, but {'the model uses it' if self.sites else 'it is used'} as a number."
+                )
+
+    @cached_property
     def prior_arguments(self) -> list[str]:
         values = self.arguments_behind(site.value for site in self.conditions)
         return list(dict.fromkeys([*self.arguments_of(self.latents + self.conditions), *values]))
+
+
+def _are_amounts(labels: list[Any]) -> bool:
+    try:
+        return [float(label) for label in labels] != [0, 1]
+    except TypeError, ValueError:
+        return False
 
 
 def trace_program(
@@ -179,7 +233,7 @@ def _in_slots(site: Site, slots: list[Slot]) -> Site:
 
 
 type Model = Callable[..., Any]
-type _Modes = dict[str, Kind | Literal["static"]]
+type Modes = dict[str, Kind | Literal["static"]]
 
 _FEW_ARGUMENTS = 6  # with more, only pairs of them are tried as integers and booleans
 
@@ -203,15 +257,19 @@ def source_of(values: Any, trial_axis: int | None) -> Source:
     return "changing" if (low < high).any() or np.isnan(low).all() else "steady"
 
 
-def model_name(model: Model) -> str:
+def model_name(model: Model | Learner) -> str:
     inner = _unwrapped(model)
     return getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
 
 
-def parameters_of(model: Model, keywords: Iterable[str] = ()) -> dict[str, inspect.Parameter]:
+def parameters_of(model: Model | Learner, keywords: Iterable[str] = ()) -> dict[str, inspect.Parameter]:
     """The model's named arguments, in order, and then the `keywords` if it takes **kwargs."""
+    if isinstance(model, Learner):
+        return learner_arguments(model)
+    if isinstance(model, type) and issubclass(model, Learner):
+        raise InputError(f"Give the learner with its parameters, as in {model.__name__}(...).")
     if not callable(model):
-        raise InputError(f"The model must be a NumPyro function, not {model!r}.")
+        raise InputError(f"The model must be a NumPyro function or an sp.Learner, not {model!r}.")
     parameters = inspect.signature(_unwrapped(model)).parameters
     named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
@@ -223,7 +281,7 @@ def parameters_of(model: Model, keywords: Iterable[str] = ()) -> dict[str, inspe
     return named
 
 
-def _unwrapped(model: Model) -> Model:
+def _unwrapped(model: Any) -> Any:
     while isinstance(model, Messenger) and model.fn is not None:
         model = model.fn
     return model
@@ -234,37 +292,51 @@ def read_model(
 ) -> tuple[Program, list[Any]]:
     """Trace the model with as many real-valued inputs as it accepts, so that new values compile nothing."""
 
-    def attempt(modes: _Modes) -> tuple[Program, list[Any]]:
+    def attempt(modes: Modes) -> tuple[Program, list[Any]]:
         traced = [
             Argument(name, offers[name].shape, mode) for name, mode in modes.items() if mode != "static"
         ]
         held = {name: offers[name].value for name, mode in modes.items() if mode == "static"}
         sources = {name: offer.source for name, offer in offers.items()}
-        program, constants = trace_program(model, traced, {**static, **held}, densities, sources)
-        _refuse_negated_integers(program)
-        return program, constants
+        return trace_program(model, traced, {**static, **held}, densities, sources)
 
-    plain: _Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
     signature = tuple((name, *offer[:2], offer.value is None) for name, offer in offers.items()), densities
     remembered = _remembered_modes(model if isinstance(model, Hashable) else object(), signature)
+    program, constants = with_argument_types(attempt, offers, remembered, f"The model {model_name(model)}")
+    return _canonical(program), constants
+
+
+def with_argument_types[Extra](
+    trace: Callable[[Modes], tuple[Program, Extra]],
+    offers: Mapping[str, Offer],
+    remembered: Modes,
+    subject: str,
+) -> tuple[Program, Extra]:
+    """Trace with real arguments, and with integers, flags or known values only where that fails."""
+
+    def attempt(modes: Modes) -> tuple[Program, Extra]:
+        _refuse_negated_integers((result := trace(modes))[0])
+        return result
+
+    plain: Modes = {name: "boolean" if offer.boolean else "real" for name, offer in offers.items()}
     errors = []
     for modes in itertools.chain([remembered or plain], _stricter_modes(plain, offers)):
         try:
             result = attempt(modes)
         except InputError:
             raise
-        except Exception as error:  # the model is the user's code, and may raise anything
+        except Exception as error:  # It is the user's code, and may raise anything.
             errors.append(error)
             continue
         if errors:
             modes, result = _relaxed(modes, plain, attempt, result)
         remembered.update(modes)
-        return _canonical(result[0]), result[1]
-    raise _explained(model, offers, errors)
+        return result
+    raise _explained(subject, offers, errors)
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered_modes(model: Hashable, signature: Hashable) -> _Modes:
+def _remembered_modes(model: Hashable, signature: Hashable) -> Modes:
     return {}
 
 
@@ -274,8 +346,8 @@ def _canonical(program: Program) -> Program:
     return program
 
 
-def _stricter_modes(plain: _Modes, offers: Mapping[str, Offer]) -> Iterator[_Modes]:
-    held: _Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
+def _stricter_modes(plain: Modes, offers: Mapping[str, Offer]) -> Iterator[Modes]:
+    held: Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
     others = [name for name in plain if name not in held]
     kinds: tuple[Kind, ...] = ("integer", "boolean")
     for size in range(3 + (len(others) <= _FEW_ARGUMENTS)):
@@ -296,8 +368,8 @@ def _refuse_negated_integers(program: Program) -> None:
 
 
 def _relaxed[Result](
-    modes: _Modes, plain: _Modes, attempt: Callable[[_Modes], Result], result: Result
-) -> tuple[_Modes, Result]:
+    modes: Modes, plain: Modes, attempt: Callable[[Modes], Result], result: Result
+) -> tuple[Modes, Result]:
     """Make each argument real, or else an integer, if the model can still be traced that way."""
     for name in plain:
         for looser in (plain[name], "integer"):
@@ -312,19 +384,19 @@ def _relaxed[Result](
     return modes, result
 
 
-def _explained(model: Model, offers: Mapping[str, Offer], errors: list[Exception]) -> InputError:
+def _explained(subject: str, offers: Mapping[str, Offer], errors: list[Exception]) -> InputError:
     # An attempt that merely lacked an integer or a known value hides the model's real complaint.
     stricter = errors[1:]
     error = next((e for e in stricter if "integer" not in str(e) and "bool" not in str(e)), stricter[-1])
     if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
         cause = (
-            "it needs the value of a trial's data, a swept parameter or a latent site while it is traced. "
+            "it needs the value of a trial's data, a parameter or a latent site while it is traced. "
             "Use jax.numpy (jnp.where) in place of NumPy, math and `if`; an argument that sets a shape "
             "can't be swept"
         )
     else:
         cause = f"{type(error).__name__}: {str(error).partition('\n')[0].rstrip('.')}"
     shapes = ", ".join(f"{name} of shape {offer.shape}" for name, offer in offers.items())
-    failure = InputError(f"The model {model_name(model)} fails on one trial ({shapes}): {cause}.")
+    failure = InputError(f"{subject} fails on one trial{f' ({shapes})' if shapes else ''}: {cause}.")
     failure.__cause__ = error
     return failure

@@ -88,7 +88,7 @@ class Evaluation:
 
 
 PREVIOUS = "previous"
-_ONLY_OBSERVATION = "Only the observation may be NaN on a trial that was observed"
+ONLY_OBSERVATION = "Only the observation may be NaN on a trial that was observed"
 _WIDTHS = ("scale", "scale_tril")  # parameters on which the predictive mean does not depend
 
 
@@ -104,8 +104,11 @@ class Fault(NamedTuple):
 type Finding = tuple[Fault, Array]
 
 
-class Trial:
-    """NaN marks an absent value. The model sees a harmless number in its place, so gradients stay finite."""
+class Inputs:
+    """A program's arguments on one trial.
+
+    NaN marks an absent value. `model` has a harmless number in its place, so that gradients stay finite.
+    """
 
     def __init__(self, program: Program, constants: Sequence[Array], arguments: Mapping[str, Array]) -> None:
         self.program = program
@@ -116,15 +119,54 @@ class Trial:
             for name, value in arguments.items()
         }
         self.model = Evaluation(program, constants, filled)
-        self._weights = {site.name: self._weight(site) for site in program.observed}
-        something = self._any(anywhere(weight != 0) for weight in self._weights.values())
-        self.observed = something & ~self.lacks({PREVIOUS} & set(arguments))
-        self._has_data = something
 
     @property
     def arguments(self) -> Mapping[str, Array]:
         """As they were given, with their NaNs."""
         return self._raw.arguments
+
+    def _any(self, flags: Iterable[Array]) -> Array:
+        sequences = max((gaps.shape[-1] for gaps in self._gaps.values()), default=1)
+        return functools.reduce(operator.or_, flags, jnp.zeros(sequences, bool))
+
+    def lacks(self, names: Iterable[str]) -> Array:
+        """Whether any of these arguments holds a NaN."""
+        return self._any(anywhere(self._gaps[name]) for name in names)
+
+    def unusable(self, names: Sequence[str]) -> Array:
+        """Whether any of these arguments is absent, or is an invalid index."""
+        invalid = (flag for fault, flag in self.index_findings() if set(fault.arguments) & set(names))
+        return self.lacks(names) | self._any(invalid)
+
+    def flag_findings(self) -> Iterator[Finding]:
+        """These hold on every trial, since a flag may itself mask the observation."""
+        for name, value in self.model.arguments.items():
+            if self.program.arguments[name].kind == "boolean":
+                fault = Fault(f"{name} is a flag, so it must be true or false, 1 or 0", (name,))
+                yield fault, anywhere((value != 0) & (value != 1))
+
+    def index_findings(self) -> Iterator[Finding]:
+        for name, argument in self.program.arguments.items():
+            if argument.kind == "integer":
+                value = self.model.arguments[name]
+                fault = Fault(f"{name} is used as an index or a count, so it must be whole", (name,))
+                yield fault, anywhere((value != jnp.floor(value)) | jnp.isinf(value))
+        for lookup in self.program.lookups:
+            ranges = " and ".join(f"0 to {limit}" for limit in lookup.limits)
+            fault = Fault(f"An index is outside its range, {ranges}", lookup.arguments)
+            outside = self.model.per_sequence(functools.partial(lookup.out_of_range, self.program.graph))
+            yield fault, outside & ~self.lacks(lookup.arguments)
+
+
+class Trial(Inputs):
+    """A model's arguments on one trial, and the elements of its sites that were observed."""
+
+    def __init__(self, program: Program, constants: Sequence[Array], arguments: Mapping[str, Array]) -> None:
+        super().__init__(program, constants, arguments)
+        self._weights = {site.name: self._weight(site) for site in program.observed}
+        something = self._any(anywhere(weight != 0) for weight in self._weights.values())
+        self.observed = something & ~self.lacks({PREVIOUS} & set(arguments))
+        self._has_data = something
 
     def replaced(self, arguments: Mapping[str, Array]) -> Trial:
         """A trial with other values for these arguments. If this one has one sequence, they may have many."""
@@ -135,14 +177,6 @@ class Trial:
     def frozen(self) -> Trial:
         """The same trial, with no gradient."""
         return Trial(self.program, *jax.lax.stop_gradient((self._raw.constants, self.arguments)))
-
-    def _any(self, flags: Iterable[Array]) -> Array:
-        sequences = next(iter(self._gaps.values())).shape[-1]
-        return functools.reduce(operator.or_, flags, jnp.zeros(sequences, bool))
-
-    def lacks(self, names: Iterable[str]) -> Array:
-        """Whether any of these arguments holds a NaN."""
-        return self._any(anywhere(self._gaps[name]) for name in names)
 
     def _absent(self, site: Site) -> Array:
         """Which elements of the site's value derive from a NaN."""
@@ -186,8 +220,7 @@ class Trial:
             names = self.program.arguments_behind([site.density["mean"]])
         else:
             names = self.program.arguments_behind(s for name, s in site.parameters if name not in _WIDTHS)
-        invalid = (flag for fault, flag in self._index_findings() if set(fault.arguments) & set(names))
-        return self.lacks(names) | self._any(invalid)
+        return self.unusable(names)
 
     def findings(self) -> list[Finding]:
         """Each possible fault with the sequences that have it. Causes come before their consequences."""
@@ -195,7 +228,7 @@ class Trial:
         excused = {*program.observation_arguments, PREVIOUS}
         gaps = [
             (
-                Fault(_ONLY_OBSERVATION, (name,)),
+                Fault(ONLY_OBSERVATION, (name,)),
                 self.lacks([name]),
             )
             for name in program.arguments
@@ -203,19 +236,12 @@ class Trial:
         ]
         sites = [finding for site in program.observed for finding in self._site_findings(site)]
         return [
-            *self._flag_findings(),
+            *self.flag_findings(),
             *self._gaps_beside_an_observation(),
             *((fault, flag & self.observed) for fault, flag in gaps),
-            *((fault, flag & self._has_data) for fault, flag in self._index_findings()),
+            *((fault, flag & self._has_data) for fault, flag in self.index_findings()),
             *((fault, flag & self._has_data) for fault, flag in sites),
         ]
-
-    def _flag_findings(self) -> Iterator[Finding]:
-        """These hold on every trial, since a flag may itself mask the observation."""
-        for name, value in self.model.arguments.items():
-            if self.program.arguments[name].kind == "boolean":
-                fault = Fault(f"{name} is a flag, so it must be true or false, 1 or 0", (name,))
-                yield fault, anywhere((value != 0) & (value != 1))
 
     def _gaps_beside_an_observation(self) -> Iterator[Finding]:
         """In `obs=x - baseline`, the observation is x: the site's namesake, or else the first argument."""
@@ -223,7 +249,7 @@ class Trial:
             names = [name for name in self.program.observed_through(site) if name != PREVIOUS]
             for name in sorted(names, key=lambda name: name != site.name)[1:]:
                 own = site.name if site.name in names else names[0]
-                yield Fault(_ONLY_OBSERVATION, (name,)), self.lacks([name]) & ~self.lacks([own])
+                yield Fault(ONLY_OBSERVATION, (name,)), self.lacks([name]) & ~self.lacks([own])
 
     def prior_findings(self) -> list[Finding]:
         gaps = [
@@ -232,18 +258,6 @@ class Trial:
         ]
         sites = self.program.latents + self.program.conditions
         return gaps + [finding for site in sites for finding in self._site_findings(site)]
-
-    def _index_findings(self) -> Iterator[Finding]:
-        for name, argument in self.program.arguments.items():
-            if argument.kind == "integer":
-                value = self.model.arguments[name]
-                fault = Fault(f"The model uses {name} as an index or a count, so it must be whole", (name,))
-                yield fault, anywhere((value != jnp.floor(value)) | jnp.isinf(value))
-        for lookup in self.program.lookups:
-            ranges = " and ".join(f"0 to {limit}" for limit in lookup.limits)
-            fault = Fault(f"An index in the model is outside its range, {ranges}", lookup.arguments)
-            outside = self.model.per_sequence(functools.partial(lookup.out_of_range, self.program.graph))
-            yield fault, outside & ~self.lacks(lookup.arguments)
 
     def _site_findings(self, site: Site) -> Iterator[Finding]:
         behind = self.program.arguments_behind

@@ -16,8 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.drivers.labelling import CLASS
-from surprise_ppl.drivers.outputs import ERROR_SUFFIX
+from surprise_ppl.plan import CLASS, ERROR_SUFFIX
 from surprise_ppl.plot.selection import Selection, select, unwrapped_copies
 from surprise_ppl.plot.style import (
     COLOURS,

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from scipy.stats import norm
 
 from surprise_ppl import observers
-from surprise_ppl.drivers.observe import observe
-from surprise_ppl.drivers.summarise import summarise
+from surprise_ppl.drivers.observe import observe, summarise
 from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, new_figure, set_title
 from surprise_ppl.replications.claims import (
     FAILS,

@@ -16,8 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from surprise_ppl import observers
-from surprise_ppl.drivers.observe import observe
-from surprise_ppl.drivers.summarise import summarise
+from surprise_ppl.drivers.observe import observe, summarise
 from surprise_ppl.errors import InputError
 from surprise_ppl.plot.style import COLOURS, GREY, Destination, add_legend, new_figure, set_title
 from surprise_ppl.replications.claims import (

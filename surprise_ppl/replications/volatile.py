@@ -15,8 +15,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from surprise_ppl import observers, tasks
-from surprise_ppl.drivers.summarise import summarise
-from surprise_ppl.drivers.totals import MSE
+from surprise_ppl.drivers.observe import summarise
+from surprise_ppl.drivers.scan import MSE
 from surprise_ppl.plot.style import Destination, new_figure
 from surprise_ppl.replications.claims import ProgressBar, no_progress
 from surprise_ppl.rules import ChangePoint, Delta, Leaky, ReducedBayes, Rule, SMiLe, VariationalSMiLe

@@ -12,8 +12,8 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.primitives import Messenger
 
-from surprise_ppl.drivers.datasets import as_mapping, is_table
-from surprise_ppl.drivers.plan import Request
+from surprise_ppl.drivers.request import Request
+from surprise_ppl.drivers.sequences import as_mapping, is_table
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.model.graph import Lookup, Slot

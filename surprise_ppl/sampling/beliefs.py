@@ -7,8 +7,8 @@ belief ∝ prior^w₀ · ∏ₛ likelihood(xₛ)^wₛ. The engine supplies the r
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +18,20 @@ import xarray as xr
 from jax import Array
 from scipy.special import ndtri, softmax
 
+from surprise_ppl.bayesian import BayesianPlan
 from surprise_ppl.data.names import TRIAL, free_name
-from surprise_ppl.drivers.lanes import Lanes
 from surprise_ppl.drivers.observe import observe
-from surprise_ppl.drivers.plan import Plan, Request
-from surprise_ppl.drivers.scan import Setup
+from surprise_ppl.drivers.request import Request
+from surprise_ppl.drivers.scan import Batch
 from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
-from surprise_ppl.engines.conjugate.engine import ConjugateEngine
-from surprise_ppl.engines.conjugate.pairing import NotConjugateError, Pairing
+from surprise_ppl.engines.conjugate.exact import ConjugateEngine
+from surprise_ppl.engines.conjugate.family import NotConjugateError, Pairing
 from surprise_ppl.engines.interface import Blend, Reference
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.model.program import DTYPES, Model
 from surprise_ppl.model.sites import Values, log_density, sites_at
-from surprise_ppl.model.trial import Trial
+from surprise_ppl.plan import Setup
 from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.estimates import standard_error
 from surprise_ppl.sampling.nuts import Draws, Effort, doubts_about, effective_size, sample, voiced
@@ -39,6 +39,7 @@ from surprise_ppl.sampling.peaks import Peak, find_peaks
 from surprise_ppl.sampling.space import Density, Space, State
 
 _POWERS = [f"{factor}_power" for factor in Blend._fields]
+_RETENTION = "retention_power"
 _NEGLIGIBLE_POWER = 1e-16
 SAMPLE_DIMS = ("chain", "draw")
 _FALSE_ALARMS = 1e-4  # for the whole table, if the errors are Gaussian
@@ -76,14 +77,15 @@ def belief_draws(
     with jax.enable_x64(True):
         history = History.of(Request.of(model, rule, params, None, engine, reference, "nats"), data)
         position = history.position(trial)
-        _retention(history.rule)  # This refuses a mixture before any work is done.
         summaries = [f"{site.name}_{one}" for site in history.plan.program.latents for one in ("mean", "sd")]
         settings = {"rule": rule, "params": params, "reference": reference, "engine": engine, "seed": seed}
-        result = observe(model, data, outputs=_POWERS + summaries, **settings)  # type: ignore[arg-type]
+        result = observe(model, data, outputs=[*_POWERS, _RETENTION, *summaries], **settings)  # type: ignore[arg-type]
         result = _until(result, position)
 
         trials = history.trials(position + 1)
-        powers = _unrolled(history, trials, Blend._make(result[name].values for name in _POWERS))
+        powers = _unrolled(
+            history, trials, Blend._make(result[name].values for name in _POWERS), result[_RETENTION].values
+        )
         rng, density_on = effort.rng("belief"), functools.partial(_tempered, history, trials, powers)
         space = Space.of(functools.partial(history.call, {}), history.plan.program).rotated(density_on, rng)
         density = density_on(space)
@@ -150,13 +152,19 @@ class History:
 
     request: Request
     sequences: Sequences
-    plan: Plan
+    plan: BayesianPlan
     setup: Setup
-    lanes: Lanes
+    batch: Batch
 
     @classmethod
     def of(cls, request: Request, data: Any) -> History:
         sequences, plan, constants = read_sequences(request, data)
+        if not isinstance(plan, BayesianPlan):
+            raise InputError("`belief_draws` needs a NumPyro model. A learner has no belief to draw from.")
+        if plan.needs.mixes:
+            raise InputError(
+                f"Under {plan.rule.name} the belief is not one tempered posterior, so NUTS can't draw it."
+            )
         parameters = request.parameters.selected(sequences.dataset).aligned(sequences.coordinates(), taken=())
         sizes = {**{dim: size for dim, (size, _) in parameters.dimensions().items()}, **sequences.sizes}
         if several := [dim for dim, size in sizes.items() if size > 1]:
@@ -164,12 +172,8 @@ class History:
                 f"`belief_draws` takes one sequence and one value of each parameter, but there are several "
                 f"along {listed(several)}. Select one."
             )
-        lanes = Lanes.of(plan, constants, request.rule, parameters, sequences.trials, sizes)
-        return cls(request, sequences, plan, lanes.setup(), lanes)
-
-    @property
-    def rule(self) -> Rule:
-        return jax.tree.map(lambda value: value.item(), self.setup.rule)
+        batch = Batch.of(replace(request, parameters=parameters), plan, constants, sequences.trials, sizes)
+        return cls(request, sequences, plan, batch.setup(), batch)
 
     @property
     def blocks(self) -> int:
@@ -182,7 +186,7 @@ class History:
         program, pairing = self.plan.program, _blocked(self.plan)
         if not (pairing and program.conditions):
             return {site.name: np.zeros(site.batch_shape, int) for site in program.conditions}
-        settings = Trial(program, self.setup.constants, jax.tree.map(jnp.asarray, self.setup.arguments))
+        settings = self.plan.trial(jax.tree.map(jnp.asarray, self.setup))
         return {
             site.name: np.reshape(pairing.likelihood(site, settings).block, site.batch_shape)
             for site in program.conditions
@@ -201,7 +205,7 @@ class History:
         return int(trial) % length
 
     def trials(self, count: int) -> Trials:
-        data = {name: rows.values[0][_padded(np.arange(count))] for name, rows in self.lanes.trials.items()}
+        data = {name: rows.values[0][_padded(np.arange(count))] for name, rows in self.batch.trials.items()}
         return jax.tree.map(lambda rows: np.asarray(rows)[:count], _read(self.plan, self.setup, data))
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
@@ -214,8 +218,10 @@ class History:
         typed = {
             name: jnp.asarray(value, DTYPES[inputs[name].kind])
             for name, value in {**settings, **arguments}.items()
+            if name in inputs
         }
-        return self.request.model(**parameters.static, **held, **typed)
+        given = {**parameters.static, **held, **typed}
+        return self.request.model(**{name: given[name] for name in self.request.signature if name in given})  # type: ignore[operator]
 
 
 def _padded(indices: np.ndarray) -> np.ndarray:
@@ -223,7 +229,7 @@ def _padded(indices: np.ndarray) -> np.ndarray:
     return np.pad(indices, (0, 2 ** math.ceil(math.log2(max(len(indices), 32))) - len(indices)), "edge")
 
 
-def _blocked(plan: Plan) -> Pairing | None:
+def _blocked(plan: BayesianPlan) -> Pairing | None:
     """The reading of the model that finds several independent blocks, if there is one."""
     try:
         pairing = ConjugateEngine.of(plan.program).pairing
@@ -233,12 +239,12 @@ def _blocked(plan: Plan) -> Pairing | None:
 
 
 @jax.jit(static_argnums=0)
-def _read(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> Trials:
+def _read(plan: BayesianPlan, setup: Setup, data: Mapping[str, Array]) -> Trials:
     pairing, sites = _blocked(plan), plan.program.observed
 
     def one(data: Mapping[str, Array]) -> Trials:
         as_batch = {name: value[..., None].astype(float) for name, value in data.items()}
-        trial = Trial(plan.program, setup.constants, {**setup.arguments, **as_batch})
+        trial = plan.trial(setup, {**setup.arguments, **as_batch})
         counted, blocks = {}, {}
         for site in sites:
             counted[site.name] = (trial.weight(site) != 0) & trial.observed
@@ -246,7 +252,7 @@ def _read(plan: Plan, setup: Setup, data: Mapping[str, Array]) -> Trials:
             blocks[site.name] = jnp.where(counted[site.name], block.reshape(*site.batch_shape, 1), 0).astype(
                 int
             )
-        arguments = {name: trial.model.arguments[name] for name in data}
+        arguments = {name: trial.model.arguments[name] for name in data if name in plan.program.arguments}
         return jax.tree.map(lambda value: value[..., 0], Trials(arguments, counted, blocks))
 
     return jax.vmap(one)(data)
@@ -257,29 +263,8 @@ class Powers(NamedTuple):
     likelihood: Mapping[str, np.ndarray]  # by observed site, (trials, *batch)
 
 
-class _Share:
-    """Stands in for an engine. Its belief is a number: the power that the old belief has kept."""
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule = type(rule).__name__
-
-    def forget(self, belief: float, retention: float) -> float:
-        return belief * retention
-
-    def __getattr__(self, operation: str) -> NoReturn:
-        raise InputError(
-            f"Under {self._rule} the belief is not one tempered posterior, so NUTS can't draw it."
-        )
-
-
-def _retention(rule: Rule) -> float:
-    """The power to which the rule raises the belief before each trial. The prior takes the rest."""
-    engine: Any = _Share(rule)
-    return float(rule.prepare(engine, 1.0))
-
-
-def _unrolled(history: History, trials: Trials, blend: Blend) -> Powers:
-    """The powers after the last of these trials, from the rule's `blend` on each."""
+def _unrolled(history: History, trials: Trials, blend: Blend, retention: np.ndarray) -> Powers:
+    """The powers after the last of these trials, from the rule's `retention` and `blend` on each."""
     steps, count = np.nan_to_num(np.array(blend)), len(np.asarray(blend.belief))
     belief, prior, likelihood, reference = steps[..., None]
     if history.request.reference == "prior":
@@ -290,7 +275,7 @@ def _unrolled(history: History, trials: Trials, blend: Blend) -> Powers:
         counted = trials.counted[name].reshape(count, -1)
         read[np.nonzero(counted)[0], block[counted]] = True
 
-    retained, kept = _retention(history.rule), np.where(read, belief, 1)
+    retained, kept = retention[:, None], np.where(read, belief, 1)
     from_here = np.cumprod((retained * kept)[::-1], axis=0)[::-1]
     surviving = np.vstack([from_here[1:], np.ones(history.blocks)])
     of_prior = from_here[0] + (((1 - retained) * kept + read * prior) * surviving).sum(axis=0)
@@ -387,7 +372,7 @@ def _data_groups(
     for name, event_dims in sequences.event_dims.items():
         labels = sequences.categories.get(name)
         attrs = {"categories": [str(label) for label in labels]} if labels else {}
-        values = history.lanes.trials[name].values[0, : len(trials)]
+        values = history.batch.trials[name].values[0, : len(trials)]
         group = observed if name in program.observation_arguments else constant
         group[free_name(name, set(map(str, engine.dims))) if name in engine.dims else name] = (
             (TRIAL, *event_dims),

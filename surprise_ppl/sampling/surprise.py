@@ -13,12 +13,12 @@ from jax import Array
 from numpyro import handlers
 
 from surprise_ppl import __version__
-from surprise_ppl.drivers.parameters import Parameters
-from surprise_ppl.drivers.plan import UNITS_PER_NAT, Request, Units
+from surprise_ppl.drivers.request import Parameters, Request, Units
 from surprise_ppl.drivers.trajectory import trajectory
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.measures import MEASURES
+from surprise_ppl.learner import Learner
+from surprise_ppl.measures import MEASURES, UNITS_PER_NAT, description_of
 from surprise_ppl.model.program import Model, model_name
 from surprise_ppl.model.sites import Message, log_density, run, sites_at
 from surprise_ppl.rules import Bayes
@@ -88,6 +88,8 @@ def surprise(
         raise InputError("`sites` is empty. Name at least one, or leave it out for all.")
 
     with jax.enable_x64(True):
+        if isinstance(model, Learner):
+            raise InputError("`surprise` needs a NumPyro model. For a learner's outputs, use sp.observe.")
         request = Request.of(model, Bayes(), params, outputs, "conjugate", reference, units)
         for name in request.outputs or ():
             if name not in OUTPUTS:
@@ -144,7 +146,7 @@ def _labelled(
     for name in (name for name in request.outputs or OUTPUTS if any(name in cell for cell in cells)):
         pairs = np.array([cell.get(name, (np.nan, np.nan)) for cell in cells]) * UNITS_PER_NAT[request.units]
         values, errors = pairs.T.reshape(2, *(size for size, _ in dims.values()))
-        attrs = {"units": request.units, "formula": MEASURES[name].formula}
+        attrs = {"units": request.units, "formula": description_of(MEASURES[name]).formula}
         variables[name] = (tuple(dims), values, attrs)
         variables[f"{name}_se"] = (tuple(dims), errors, {**attrs, "formula": f"standard error of {name}"})
     return xr.Dataset(variables, {dim: labels for dim, (_, labels) in dims.items() if labels is not None})

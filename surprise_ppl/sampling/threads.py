@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 
-from surprise_ppl.drivers.batching.devices import cores
-from surprise_ppl.drivers.batching.kernels import COMPILER_OPTIONS
+from surprise_ppl.drivers.devices import COMPILER_OPTIONS, cores
 
 type Progress = Callable[[str, int, int], None]  # It takes the stage, the steps done, and the steps in all.
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from scipy.special import binom
 
-from surprise_ppl.drivers.batching.devices import cores
+from surprise_ppl.drivers.devices import cores
 from surprise_ppl.numerics.arrays import held
 
 compiled: Callable = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})

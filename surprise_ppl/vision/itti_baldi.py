@@ -18,7 +18,7 @@ from jax import Array, lax
 from scipy.special import factorial, poch
 
 from surprise_ppl.checks import Checks
-from surprise_ppl.engines.conjugate.families.gamma import Gamma
+from surprise_ppl.engines.conjugate.gamma import Gamma
 from surprise_ppl.numerics.arrays import held
 from surprise_ppl.numerics.special import log_poisson
 from surprise_ppl.vision.features import (

@@ -54,6 +54,20 @@ OBSERVERS = {
 }
 NOT_CONJUGATE, IN_BLOCKS = {"student_t", "von_mises", "logistic"}, {"transitions", "maze"}
 QUICK = {"transitions-ChangePoint-conjugate"}
+# For each engine, the observer that `-m engines` runs under each rule in turn.
+REPRESENTATIVES = {
+    "conjugate": (
+        "poisson",
+        "maze",
+        "bernoulli",
+        "categorical",
+        "gaussian_unknown_variance",
+        "gaussian",
+        "poisson",
+    ),
+    "grid": ("von_mises", "bernoulli", "gaussian", "student_t", "poisson", "gaussian"),
+    "particles": ("logistic", "gaussian", "bernoulli", "gaussian", "poisson", "gaussian"),
+}
 
 
 def refusal(observer, rule, engine):
@@ -113,7 +127,9 @@ def cells():
             for rule in RULES:
                 name = f"{observer}-{rule}-{engine}"
                 quick = name in QUICK or refusal(observer, rule, engine)
-                yield pytest.param(observer, rule, engine, id=name, marks=[] if quick else pytest.mark.slow)
+                chosen = (rule, observer) in zip(RULES, REPRESENTATIVES[engine], strict=False)
+                marks = [] if quick else pytest.mark.engines if chosen else pytest.mark.slow
+                yield pytest.param(observer, rule, engine, id=name, marks=marks)
 
 
 def test_the_matrix_leaves_nothing_out():
@@ -121,6 +137,13 @@ def test_the_matrix_leaves_nothing_out():
     own = {name for name, one in functions if one.__module__ == sp.observers.__name__ and name[0] != "_"}
     assert own == set(OBSERVERS)
     assert set(rules.__all__) == {*RULES, "Rule"}
+    for engine, observers in REPRESENTATIVES.items():
+        run = {
+            rule
+            for rule, observer in zip(RULES, observers, strict=False)
+            if not refusal(observer, rule, engine)
+        }
+        assert run == {rule for rule in RULES if not refusal("gaussian", rule, engine)}
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # of a uniform angle's infinite sd

@@ -103,14 +103,14 @@ def test_an_absent_device_is_an_error():
 
 SHARDED = """
 import sys, jax, numpy as np, surprise_ppl as sp
-from surprise_ppl.drivers.batching import tiles
+from surprise_ppl.drivers.scan import Faults
 
 assert len(jax.local_devices(backend="cpu")) == 4
-used, check = set(), tiles.Tiles._check
+used, check = set(), Faults.first
 def record(faults, *others):
     used.update(faults.codes.devices() if isinstance(faults.codes, jax.Array) else ())
-    check(faults, *others)
-tiles.Tiles._check = staticmethod(record)
+    return check(faults, *others)
+Faults.first = record
 
 task = sp.tasks.gaussian_jumps(trials=int(sys.argv[2]), seed=range(int(sys.argv[3])))
 params = {"prior_mean": 0.0, "prior_sd": 4.0}

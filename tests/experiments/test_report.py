@@ -116,10 +116,10 @@ def test_a_table_gets_intervals_over_subjects_and_its_labels_are_escaped(marked_
     assert text.count("<img") == 1 and "http://" not in text and b"<svg" in base64.b64decode(chart)
 
 
-@pytest.mark.slow
+@pytest.mark.browser
 def test_a_browser_shows_the_chart_and_takes_no_label_for_markup(marked_up, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
+    chromium = shutil.which("chromium")
+    assert chromium, "Install Chromium, as .ci/run does."
     flags = (
         "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
     )

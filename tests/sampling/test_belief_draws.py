@@ -37,7 +37,7 @@ def gaussian_belief(x, rule, gammas, reference):
         likelihood = np.array([1, value]) / 4
         if isinstance(rule, VariationalSMiLe):
             belief = (1 - gamma) * belief + gamma * prior + likelihood
-        elif rule.has_gamma:
+        elif isinstance(rule, SMiLe | Delta):
             belief = (1 - gamma) * belief + gamma * (likelihood + prior * (reference == "prior"))
         else:
             belief = belief + likelihood

@@ -138,7 +138,7 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
     # Kinks leave small overestimates, and splitting them away is cheap only on a line.
     slight = 0.05 if dimensions == 1 else 1.0
 
-    def in_lane(known: Mapping[Slot, Any]) -> tuple[list[tuple[Array, Array]], Array]:
+    def of_sequence(known: Mapping[Slot, Any]) -> tuple[list[tuple[Array, Array]], Array]:
         enclosure = space.point_function(known, sites).enclose(
             points[:dimensions], points[dimensions:], lattice
         )
@@ -155,7 +155,7 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
             pairs.append((value, ceiling))
         return pairs, enclosure.steepness
 
-    pairs, steepness = trial.model.per_sequence(in_lane)
+    pairs, steepness = trial.model.per_sequence(of_sequence)
     value, ceiling = (
         weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(
             -1, *position.shape[1:]

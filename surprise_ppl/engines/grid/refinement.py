@@ -1,5 +1,10 @@
-"""Following the belief with the mesh: split the boxes that err, and start afresh when the pool is full."""
+"""The grid engine, whose mesh follows the belief.
 
+On each trial it estimates each box's error in every integral that is needed, and splits the boxes that err.
+When the pool of boxes is full, it starts afresh from a coarser mesh.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,15 +13,224 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from surprise_ppl.engines.grid.assessment import Assessment, assess
-from surprise_ppl.engines.grid.hidden_peaks import CeilingSpace, bounded
-from surprise_ppl.engines.grid.mesh import Frame, Mesh
-from surprise_ppl.engines.interface import Learner
-from surprise_ppl.engines.nodes.belief import Ceilings, NodeBelief, Nodes, weighted
-from surprise_ppl.engines.nodes.beliefs import NodeBeliefs, Placement
-from surprise_ppl.engines.nodes.encounter import DIVERGENT, NodeEncounter
-from surprise_ppl.engines.nodes.space import floored, log_zero
+from surprise_ppl.engines.grid.hidden_peaks import CeilingSpace, Suspect, bounded, hidden_mass
+from surprise_ppl.engines.grid.mesh import Frame, Mesh, lobatto
+from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend, Engine, Learn, Needs
+from surprise_ppl.engines.nodes.conditioning import (
+    CLEARLY_DIVERGENT,
+    DIVERGENT,
+    Ceilings,
+    NodeBelief,
+    NodeConditioning,
+    Nodes,
+    densities_used,
+    integral,
+    rim_share,
+    rim_tolerance,
+    times,
+    weighted,
+)
+from surprise_ppl.engines.nodes.filtering import NodeEngine, NodeFilter, Placement
+from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, log_zero
+from surprise_ppl.engines.predictive import possible_outcomes, supposing
+from surprise_ppl.errors import InputError
 from surprise_ppl.model.trial import Fault, Trial
+from surprise_ppl.numerics.arrays import total
+
+MOST_DIMENSIONS = 3
+MOST_NODES = 2**24
+# By the number of continuous dimensions.
+_ORDERS = (2, 16, 12, 10)
+_BOXES = (1, 64, 192, 384)
+_MOST_BOXES = (1, 4096, 3072, 1536)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Deterministic and differentiable quadrature.
+
+    Args:
+        tolerance: The error allowed in each box, as a share of the whole integral.
+        boxes: How many boxes the mesh may use for each hypothesis. By default it suits the
+            model, and `observe` raises it if it proves too few.
+    """
+
+    tolerance: float = 1e-7
+    boxes: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tolerance, float) and 1e-13 <= self.tolerance <= 1e-2):
+            raise InputError(f"Grid's tolerance must be from 1e-13 to 0.01, not {self.tolerance!r}.")
+        if self.boxes is not None and not (isinstance(self.boxes, int) and self.boxes >= 8):
+            raise InputError(f"Grid's boxes must be a whole number, 8 or more, not {self.boxes!r}.")
+
+
+def grid_obstacle(space: Space, settings: Grid) -> str | None:
+    """Why the grid can't hold this model's beliefs, if it can't."""
+    dimensions = len(space.extents)
+    if dimensions > MOST_DIMENSIONS:
+        return f"it has {dimensions} continuous dimensions, and the grid takes up to {MOST_DIMENSIONS}"
+    nodes = _boxes(space, settings) * _ORDERS[dimensions] ** dimensions
+    return (
+        f"its grid would have {nodes:,} nodes, and the limit is {MOST_NODES:,}"
+        if nodes > MOST_NODES
+        else None
+    )
+
+
+def _boxes(space: Space, settings: Grid) -> int:
+    each = settings.boxes if settings.boxes and space.extents else _BOXES[len(space.extents)]
+    return each * math.prod(space.choices)
+
+
+@dataclass(frozen=True)
+class GridEngine(NodeEngine):
+    settings: Grid
+    grown: bool = False  # whether the number of boxes is the engine's own choice
+    name = "grid"
+    islands = 0
+
+    @property
+    def description(self) -> str:
+        parts = [f"{len(self.space.extents)} continuous dimension(s)"] * bool(self.space.extents)
+        parts += [f"{math.prod(self.space.choices):,} hypotheses"] * bool(self.space.choices)
+        return f"a grid over {' and '.join(parts)}; {self.reason}"
+
+    def stronger(self) -> Engine | None:
+        dimensions = len(self.space.extents)
+        larger = replace(self.settings, boxes=4 * (self.settings.boxes or _BOXES[dimensions]))
+        may_grow = self.settings.boxes is None or (self.grown and larger.boxes <= _MOST_BOXES[dimensions])  # type: ignore[operator]
+        if may_grow and not grid_obstacle(self.space, larger):
+            return replace(self, settings=larger, grown=True)
+        return self.fallback
+
+    def start(self, settings: Trial, needs: Needs, seed: Array) -> GridFilter:
+        boxes, order = _boxes(self.space, self.settings), _ORDERS[len(self.space.extents)]
+        return GridFilter(self.space, settings, needs, boxes, order, self.settings.tolerance)
+
+
+class Assessment(NamedTuple):
+    error: Array  # (axes, boxes), as a share of the integral
+    massive: Array  # the boxes that matter
+    out_of_reach: Array  # a belief has mass beyond the rim
+    improper: Array
+    divergent: Array
+
+
+class _Integrands:
+    """Each is scaled so that an error in its sum is of the size that the outputs feel."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self.values: list[Array] = []
+
+    def add(self, integrand: Array, counts: Array | bool = True, relative: bool = False) -> Array:
+        """Returns whether it runs off the rim. If it clearly does, no mesh would resolve it."""
+        share, size = rim_share(self._nodes, integrand), integral(jnp.abs(integrand))
+        wanted = counts & (share < CLEARLY_DIVERGENT) & (size > 0)
+        self.values.append(jnp.where(wanted, integrand / (size if relative else jnp.maximum(size, 1)), 0))
+        return counts & (share * jnp.minimum(size, 1) > rim_tolerance(integrand))
+
+
+def assess(
+    conditioning: NodeConditioning,
+    blend: Blend,
+    values: list[Array],
+    steepness: Array,
+    needs: Needs,
+    order: int,
+    tolerance: float,
+) -> Assessment:
+    """`values` are the elements of the latent sites, on the nodes. `steepness` is the likelihood's."""
+    mesh, nodes = conditioning.before.layout, conditioning.nodes
+    dimensions = len(mesh.low)
+    has_tails = set(conditioning.space.extents) != {"bounded"}
+    integrands = _Integrands(conditioning.nodes)
+    used = densities_used(needs)
+    beyond = {density: integrands.add(conditioning.density(density).mass) for density in dict.fromkeys(used)}
+    for density in conditioning.unmixed if needs.mixes else ():
+        integrands.add(density.mass)
+    improper = beyond.get(SCALED_LIKELIHOOD, jnp.zeros(1, bool))
+    out_of_reach = beyond[BELIEF] | beyond[POSTERIOR]
+
+    def add_divergence(first: Blend, second: Blend, counts: Array | bool = True) -> Array:
+        p, q = conditioning.density(first), conditioning.density(second)
+        ratio = q.log_density - p.log_density
+        return integrands.add(times(p.mass, jnp.where(is_ruled_out(ratio), 0, ratio)), counts)
+
+    divergent = jnp.zeros(1, bool)
+    add_divergence(POSTERIOR, BELIEF)
+    if needs.scaled_likelihood:
+        divergent |= add_divergence(BELIEF, SCALED_LIKELIHOOD, ~improper)
+    if needs.bound:
+        divergent |= add_divergence(SCALED_LIKELIHOOD, BELIEF, ~improper)
+    if not has_tails:  # on a bounded support they are finite, so the nodes fell short
+        out_of_reach, divergent = out_of_reach | divergent, jnp.zeros(1, bool)
+    if needs.asks("prediction", "prediction_error", "prediction_change", "postdictive"):
+        means = conditioning.means.reshape(-1, *conditioning.nodes.rim.shape)
+        integrands.add(times(conditioning.density(BELIEF).mass, total(means)), relative=True)
+    if needs.asks("postdictive") and dimensions == 1:
+        integrands.values.append(_predictive_integrands(conditioning, blend))
+    first_error, first_massive = _errors(integrands.values, dimensions, order, tolerance)
+
+    # Where the rule moves is known only once the rest is resolved.
+    settled = (first_error.max() <= tolerance) & ~((improper | divergent) & needs.must_scale)
+    integrands, mass = _Integrands(conditioning.nodes), conditioning.density(blend).mass
+    out_of_reach |= integrands.add(mass, settled)
+    for value in values if needs.asks("summary") else ():
+        deviation = value - integral(times(mass, value))
+        integrands.add(times(mass, value), settled, relative=True)
+        integrands.add(times(mass, deviation**2), settled, relative=True)
+    error, massive = _errors(integrands.values, dimensions, order, tolerance)
+
+    def suspect(density: Blend, counts: Array | bool) -> Suspect:
+        flat = needs.reference == "flat" and (needs.must_scale or density is SCALED_LIKELIHOOD)
+        parts = conditioning.density(density).log_density, conditioning.ceiling(density)
+        log_density, ceiling = (jnp.where(counts, part, -jnp.inf) for part in parts)
+        return Suspect(log_density, ceiling, nodes.log_prior * (not flat))
+
+    suspects = [suspect(density, ~runs_off) for density, runs_off in beyond.items()]
+    if blend is not POSTERIOR:
+        suspects.append(suspect(blend, settled))
+    assert conditioning.before.ceilings
+    steepness = jnp.maximum(steepness, conditioning.before.ceilings.steepness[..., 0])
+    hidden = hidden_mass(conditioning.space, mesh, nodes.position, nodes.log_volume, suspects, steepness)
+    return Assessment(
+        jnp.maximum(jnp.maximum(first_error, error), hidden),
+        first_massive | massive,
+        out_of_reach,
+        improper,
+        divergent,
+    )
+
+
+def _predictive_integrands(conditioning: NodeConditioning, blend: Blend) -> Array:
+    """A row for each outcome that the trial might have had."""
+
+    def row(outcome: Array, log_weight: Array) -> Array:
+        joint = conditioning.joined(BELIEF, supposing(conditioning.trial, outcome))
+        return jnp.nan_to_num(joint.mass * jnp.exp(joint.log_normaliser + log_weight), posinf=0)
+
+    return (
+        jax.vmap(row)(*possible_outcomes(conditioning, conditioning.trial, blend))
+        * conditioning.trial.observed
+    )
+
+
+def _errors(integrands: list[Array], dimensions: int, order: int, tolerance: float) -> tuple[Array, Array]:
+    """From the highest Legendre coefficients along each axis, which measure what a box fails to resolve."""
+    values = jnp.concatenate([rows.reshape(-1, *rows.shape[-3:-1]) for rows in integrands])
+    count, _, boxes = values.shape
+    mass = total(jnp.abs(values).swapaxes(0, 1))
+    errors = []
+    for axis in range(dimensions):
+        lines = values.reshape(count, order**axis, order, -1).transpose(2, 0, 1, 3)
+        top = jnp.abs(jnp.tensordot(lobatto(order).roughness, lines, 1)).reshape(2, count, -1, boxes)
+        rough = total((top[0] + top[1]).swapaxes(0, 1))
+        # Quadrature has twice the order of interpolation. In one dimension we can afford not to count on it.
+        errors.append(rough if dimensions == 1 else rough * jnp.minimum(2 * rough / (mass + 1e-30), 1))
+    return jnp.stack(errors).max(axis=1), mass.max(axis=0) > 10 * tolerance
+
 
 _GRADING = 4.5  # how many times wider a box may be than a neighbour that matters
 _MOST_ROUNDS = 400
@@ -47,7 +261,7 @@ class _Search(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GridBeliefs(NodeBeliefs):
+class GridFilter(NodeFilter):
     boxes: int
     order: int
     tolerance: float
@@ -61,13 +275,13 @@ class GridBeliefs(NodeBeliefs):
             frame = Frame.around(space, draws[: len(space.extents)])
         mesh = Mesh.roots(space, frame, self.boxes)
         nodes = self._nodes(mesh, jnp.arange(self.boxes))
-        history = self.empty_history(1, self.demands.capacity if space.extents else 1)
+        history = self.empty_history(1, self.needs.capacity if space.extents else 1)
         belief = NodeBelief(nodes, nodes.log_prior, history, mesh)
         return with_stale_ceilings(belief) if space.extents else belief
 
-    def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array]:
-        belief, matches = super().resumed(leaves)
-        return with_stale_ceilings(belief), matches
+    def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array] | None:
+        found = super().resumed(leaves)
+        return found and (with_stale_ceilings(found[0]), found[1])
 
     def _nodes(self, mesh: Mesh, boxes: Array) -> Nodes:
         position, log_weight, rim = mesh.nodes(self.space, self.order, boxes)
@@ -75,14 +289,14 @@ class GridBeliefs(NodeBeliefs):
         log_volume = jnp.where(mesh.used[boxes, None], log_volume, log_zero(log_volume))
         return Nodes(position, log_volume, floored(self.space.log_prior(self.settings, position)), rim)
 
-    def place(self, belief: NodeBelief, trial: Trial, rule: Learner) -> Placement:
+    def place(self, belief: NodeBelief, trial: Trial, learn: Learn) -> Placement:
         tolerance = max(self.tolerance, 300 * float(jnp.finfo(belief.log_density.dtype).eps))
         history = belief.history
 
         def improve(search: _Search) -> _Search:
             current = self._evaluated(search.belief._replace(history=history))
             mesh = current.layout
-            assessment, ceiling = self._assess(current, trial, rule, tolerance)
+            assessment, ceiling = self._assess(current, trial, learn, tolerance)
             error = jnp.where(mesh.used, assessment.error, 0)
             if len(error) > 1:  # a ridge that leaves a fine box could pass unseen through a coarse one
                 error = lax.cond(
@@ -119,14 +333,14 @@ class GridBeliefs(NodeBeliefs):
         is_prior = (history.length == 0) & self.space.prior_is_normalised & ~found.out_of_reach
         lost = (history.is_normalised | is_prior) & (jnp.abs(whole) > 1e3 * tolerance)
         findings = [
-            (_UNRESOLVED, (~end.resolved | lost) & ~(found.improper & self.demands.must_scale)),
+            (_UNRESOLVED, (~end.resolved | lost) & ~(found.improper & self.needs.must_scale)),
             (_OUT_OF_REACH, found.out_of_reach),
-            (DIVERGENT, found.divergent & self.demands.must_scale),
+            (DIVERGENT, found.divergent & self.needs.must_scale),
         ]
         return Placement(placed, found.improper | found.divergent, findings, end.likelihood_ceiling)
 
     def _assess(
-        self, belief: NodeBelief, trial: Trial, rule: Learner, tolerance: float
+        self, belief: NodeBelief, trial: Trial, learn: Learn, tolerance: float
     ) -> tuple[Assessment, Array]:
         """The mesh's errors, and the ceiling of the trial's likelihood on it."""
         nodes, mesh = belief.nodes, belief.layout
@@ -136,8 +350,8 @@ class GridBeliefs(NodeBeliefs):
         narrowest = mesh.width.min(axis=0)[:, None]
         cliff = jnp.isnan(log_likelihood).any(axis=0) & (narrowest < _SLIVER)
         belief = belief._replace(nodes=nodes._replace(rim=jnp.where(cliff, 0.01 / narrowest, nodes.rim)))
-        encounter = NodeEncounter(
-            self.space, self.demands, belief, trial, log_likelihood, jnp.asarray(False), (), ceiling
+        conditioning = NodeConditioning(
+            self.space, self.needs, belief, trial, log_likelihood, jnp.asarray(False), (), ceiling
         )
         values = [
             element
@@ -146,9 +360,9 @@ class GridBeliefs(NodeBeliefs):
                 -1, *nodes.rim.shape
             )
         ]
-        blend = rule.learn(encounter)[0]
+        blend = learn(self, conditioning)
         return assess(
-            encounter, blend, values, likelihood.steepness, self.demands, self.order, tolerance
+            conditioning, blend, values, likelihood.steepness, self.needs, self.order, tolerance
         ), ceiling
 
     def _coarsened(self, old: Mesh, massive: Array) -> Mesh:

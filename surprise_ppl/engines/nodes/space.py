@@ -41,7 +41,7 @@ def floored(log_density: Array) -> Array:
 
 
 def weighted_total(trial: Trial, sites: Iterable[Site], elements: Iterable[Array]) -> Array:
-    """The sum of the sites' log densities, each (elements, lanes, *nodes), with their scales and masks."""
+    """The sum of the sites' log densities, each (elements, sequences, *nodes), with scales and masks."""
     totals = []
     for site, values in zip(sites, elements, strict=True):
         weight = trial.weight(site)
@@ -101,9 +101,9 @@ class Space:
     def _at[Result](
         self, trial: Trial, position: Array, compute: Callable[[Callable[..., list[Any]]], Result]
     ) -> Result:
-        """Results have the axes (*own, the trial's lanes, *nodes). `compute` is given a reader of slots."""
+        """Results have the axes (*own, sequences, *nodes). `compute` is given a reader of slots."""
 
-        def in_lane(known: Mapping[Slot, Any]) -> Result:
+        def of_sequence(known: Mapping[Slot, Any]) -> Result:
             def at_point(point: Array) -> Result:
                 latents = self._latents(point[: len(self.extents)], point[len(self.extents) :])
                 return compute(lambda *slots: self.program.graph.evaluate(slots, known, latents))
@@ -113,10 +113,10 @@ class Space:
         def arranged(values: Array) -> Array:
             return values.swapaxes(-1, -2).reshape(*values.shape[:-2], values.shape[-1], *position.shape[1:])
 
-        return jax.tree.map(arranged, trial.model.per_sequence(in_lane))
+        return jax.tree.map(arranged, trial.model.per_sequence(of_sequence))
 
     def value(self, trial: Trial, slot: Slot, position: Array) -> Array:
-        """(*own, *nodes), for a trial with one lane."""
+        """(*own, *nodes), for a trial with one sequence."""
         values = self._at(trial, position, lambda read: jnp.asarray(read(slot)[0], float))
         return values.squeeze(values.ndim - position.ndim)
 
@@ -132,14 +132,14 @@ class Space:
         return elements
 
     def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
-        """(the trial's lanes, *nodes)."""
+        """(the trial's sequences, *nodes)."""
         sites = list(sites)
         return weighted_total(
             trial, sites, self._at(trial, position, lambda read: self._elements(read, sites))
         )
 
     def point_function(self, known: Mapping[Slot, Any], sites: Iterable[Site]) -> PointFunction:
-        """The log density of each site's elements, in the lane whose inputs are `known`."""
+        """The log density of each site's elements, in the sequence whose inputs are `known`."""
 
         def elements(point: Array, hypothesis: Array) -> list[Array]:
             latents = self._latents(point, hypothesis)
@@ -148,7 +148,7 @@ class Space:
         return PointFunction(elements, jnp.zeros(len(self.extents)), jnp.zeros(len(self.choices)))
 
     def log_likelihood(self, trial: Trial, position: Array) -> Array:
-        """(the trial's lanes, *nodes), and zero where nothing was observed."""
+        """(the trial's sequences, *nodes), and zero where nothing was observed."""
         observed = trial.observed.reshape(-1, *[1] * (position.ndim - 1))
         return jnp.where(observed, self._log_density(trial, self.program.observed, position), 0)
 

@@ -11,7 +11,7 @@ import xarray as xr
 from numpyro.distributions import Distribution
 from omegaconf import OmegaConf
 
-from surprise_ppl import plot, responses
+from surprise_ppl import learner, plot, responses
 from surprise_ppl.checks import JOB
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
@@ -64,9 +64,11 @@ def run_fit(
     columns = [name for name in ("parameter", "mean", "sd", "5%", "95%", "r_hat") if name in summary]
     notes = [
         f"{name} is fixed at {value}. To fit it, give it a prior in quotes, as in 'rule.{name}={example}'."
-        for name, value in candidate.rule.parameters.items()
+        for name, value in learner.parameters(candidate.rule).items()
         if isinstance(value, int | float)
-        for example in ["Beta(2,2)" if candidate.rule.ranges()[name][1] == 1 else "LogNormal(-1.5,1.5)"]
+        for example in [
+            "Beta(2,2)" if learner.ranges(candidate.rule)[name][1] == 1 else "LogNormal(-1.5,1.5)"
+        ]
     ]
     if "r_hat" in (mixing := worst_diagnostics(result)):
         notes.append(

@@ -15,14 +15,15 @@ from scipy.special import stdtrit
 from surprise_ppl import plot
 from surprise_ppl.data import read_netcdf, write_netcdf
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.drivers.batching.sinks import gigabytes, require_arrays_fit
-from surprise_ppl.drivers.totals import COUNTED, MSE
+from surprise_ppl.drivers.devices import gigabytes, require_arrays_fit
+from surprise_ppl.drivers.scan import COUNTED, MSE
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.folders import Writer
 from surprise_ppl.experiments.run import Outcome
 from surprise_ppl.experiments.scores import headline, pooled, scores_of, squared_error
 from surprise_ppl.experiments.study import Study, run_in_parts
+from surprise_ppl.learner import parameters
 from surprise_ppl.plot.fits import PLOTS, plot_draws
 from surprise_ppl.plot.selection import WINDOW, first_sequence, outer_dims, period_of
 from surprise_ppl.rules import Delta, Rule
@@ -154,7 +155,7 @@ def _rmse(study: Study, scores: xr.Dataset) -> xr.DataArray:
 def _rmse_table(rule: Rule, rmse: xr.DataArray) -> pd.DataFrame:
     """Tabulate the RMSE for each setting of the rule, whose parameters are in the order of its dimensions."""
     settings = product(
-        *([f"{name}={one:g}" for one in np.ravel(value)] for name, value in rule.parameters.items())
+        *([f"{name}={one:g}" for one in np.ravel(value)] for name, value in parameters(rule).items())
     )
     names = [f"{type(rule).__name__}({', '.join(setting)})" for setting in settings]
     return pd.DataFrame({"rule": names, "rmse": rmse.values.ravel()})

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.checks import JOB
-from surprise_ppl.drivers.batching.sinks import require_memory
+from surprise_ppl.drivers.devices import require_memory
 from surprise_ppl.experiments import terminal
 from surprise_ppl.experiments.run import Outcome
 from surprise_ppl.experiments.study import Workplace

@@ -19,10 +19,10 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
 from surprise_ppl.checks import Checks
-from surprise_ppl.engines.conjugate.families.gamma import Gamma
-from surprise_ppl.engines.interface import Blend
+from surprise_ppl.engines.conjugate.gamma import Gamma
+from surprise_ppl.engines.interface import BELIEF, SCALED_LIKELIHOOD, Blend
 from surprise_ppl.errors import InputError, suggest
-from surprise_ppl.rules.bound import bounded_step
+from surprise_ppl.smile import bounded_step
 from surprise_ppl.vision.itti_baldi import bayesian, shannon
 
 # Called on each look, in order, with (patches, dimensions) vectors and the time in seconds.
@@ -124,7 +124,8 @@ def smile_rate(belief: Moments, frame: Moments, count: Array, m: Array) -> Array
     lifted = jnp.append(step, 1)
     ratios = jnp.linalg.eigvalsh(jnp.pad(spread, (0, 1)) + jnp.outer(lifted, lifted))
     path = _GeometricPath(count / 2, ratios[:, None])
-    return jnp.asarray(bounded_step(path, jnp.reshape(m, 1)).likelihood)[0]  # type: ignore[arg-type]
+    drive = jnp.where(jnp.isinf(m), m, m * path.divergence(BELIEF, SCALED_LIKELIHOOD))
+    return jnp.asarray(bounded_step(path, drive).likelihood)[0]
 
 
 _OF_VECTORS = {

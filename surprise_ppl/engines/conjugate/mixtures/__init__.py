@@ -1,1 +1,0 @@
-"""Beliefs that are weighted sums of conjugate densities, one for each time of the last change."""
