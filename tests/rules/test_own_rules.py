@@ -120,7 +120,7 @@ def cautious(x):
 
 
 @dataclass(frozen=True)
-class LeakAndHazard(sp.rules.Leaky, sp.rules.ChangePoint):
+class LeakAndHazard(sp.rules.ChangePoint, sp.rules.Leaky):
     pass
 
 
