@@ -1,14 +1,18 @@
-"""What the text of a cell means: a number, a flag, a code, a label or a missing value."""
+"""What the text of a cell means (a number, a flag, a code, a label or nothing), and finding it by value."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from surprise_ppl.data.names import as_list
+from surprise_ppl.errors import InputError, listed, suggest
 
 TEXT = pd.StringDtype("pyarrow")
 MISSING = ("", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "<NA>")
@@ -29,6 +33,13 @@ _WITH_DECIMALS = r"^[+-]?[0-9]*[{mark}][0-9]+([eE][+-]?[0-9]+)?$"
 _IN_THOUSANDS = r"^[+-]?[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+([{mark}][0-9]*)?$"
 _DECIMALS_OR_THOUSANDS = r"^[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"
 
+# PsychoPy and jsPsych write a response as a list, even if there is one or none: [0.53], ['left'], [].
+_ITEM = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?|[Tt]rue|[Ff]alse|-?inf"
+_LIST_OF_ONE = rf"""^\[ *(?:({_ITEM})|'([^']+)'|"([^"]+)"|np\.\w+\((?:({_ITEM})|'([^']+)')\)) *\]$"""
+_ITS_ITEM = r"\1\2\3\4\5"
+_EMPTY_LIST = r"""^\[ *(None|null|nan|NaN|''|"")? *\]$"""
+_LONGER_LIST = r"^\[.+,.+\]$"
+
 _FIX = "with `recode`, or list the labels in `categories`."
 _CELLS_SAMPLED = 1000
 
@@ -45,11 +56,21 @@ def spell(value: object) -> str:
 def meaning(value: object) -> Hashable:
     """What is equal between spellings of one value, such as 1, "1.0", "01" and True. None if missing."""
     text = spell(value)
+    if text.startswith("["):
+        text = without_brackets(pa.array([text]))[0].as_py()
     if text in MISSING:
         return None
     if re.match(NUMBER, text):
         return Decimal(text)
     return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def without_brackets(cells: pa.Array) -> pa.Array:
+    """A list of one value becomes that value, and an empty list a missing one. Longer lists stay."""
+    if not may_contain(cells, "["):
+        return cells
+    cells = pc.replace_substring_regex(cells, _EMPTY_LIST, "n/a")
+    return pc.replace_substring_regex(cells, _LIST_OF_ONE, _ITS_ITEM)
 
 
 def is_name(cell: str) -> bool:
@@ -176,6 +197,8 @@ def doubt(column: pd.Series) -> tuple[int, str] | None:
     def at(label: str, reason: str) -> tuple[int, str]:
         return pc.index(cells, label).as_py(), f"{label!r} {reason}"
 
+    if (lists := matches(distinct, _LONGER_LIST)).any() and not lists.all():
+        return at(distinct[int(lists.argmax())].as_py(), f"holds several values. Map it to one {_FIX}")
     if mostly_numbers(cells):
         distinct = _missing_to_null(distinct, MAYBE_MISSING).drop_null()
         for pattern in (f"{NUMBER}|{BOOLEAN}", NUMBER):
@@ -235,3 +258,79 @@ def _numbers(cells: pa.Array) -> np.ndarray | pd.arrays.IntegerArray | None:
     if may_contain(cells, ".") or not matches(cells.unique().drop_null(), _INTEGER).all():
         return floats
     return pd.Int64Dtype().__from_arrow__(pc.cast(pc.utf8_ltrim(cells, "+"), pa.int64()))
+
+
+class Values:
+    """A column's distinct values, where 1, "1" and "1.0" are one value and None is a missing one."""
+
+    def __init__(self, column: pd.Series, place: str) -> None:
+        self.column, self.place = column, place
+        self.positions, distinct = pd.factorize(column, use_na_sentinel=False)
+        self.spelt = [spell(value) for value in distinct]
+        self._codes = is_text(column) and looks_like_codes(pd.Series(self.spelt, dtype=TEXT))
+        self._by_meaning: dict[object, list[int]] = {}
+        for at, text in enumerate(self.spelt):
+            self._by_meaning.setdefault(meaning(text), []).append(at)
+
+    def find(self, value: object) -> list[int]:
+        found = self._by_meaning.get(meaning(value), [])
+        exact = [at for at in found if self.spelt[at] == spell(value)]
+        if self._codes and isinstance(value, float) and len(found) > 1:
+            codes = listed(self.spelt[at] for at in found)
+            raise InputError(f"{self.place}: the number {value} could mean {codes}. Put the code in quotes.")
+        # Codes such as "1.1" and "1.10" differ, and so do ids such as "01" and "1" if the table has both.
+        padded = any(self.spelt[at].startswith("0") and self.spelt[at][1:].isdecimal() for at in found)
+        return (exact or found) if self._codes or padded else found
+
+    def require(self, value: object, option: str) -> list[int]:
+        if found := self.find(value):
+            return found
+        hint = suggest(value, [text for text in self.spelt if text])
+        raise InputError(f"{self.place} never holds {value!r}, which `{option}` names. {hint}")
+
+    def rows(self, found: list[int]) -> np.ndarray:
+        return np.isin(self.positions, found)
+
+
+def rows_where(wanted: object, *versions: Values, option: str = "where") -> np.ndarray:
+    """The rows that hold a wanted value. Each is sought in the first version of the column that has it."""
+    keep = np.zeros(len(versions[0].column), bool)
+    for value in as_list(wanted):
+        values = next((version for version in versions if version.find(value)), versions[0])
+        keep |= values.rows(values.require(value, option))
+    return keep
+
+
+def recoded(values: Values, changes: object) -> pd.Series:
+    """The column as text, with all the changes made at once."""
+    if not isinstance(changes, Mapping):
+        raise InputError(f"{values.place}: `recode` needs a mapping of old labels to new, not {changes!r}.")
+    spelt = list(values.spelt)
+    for old, new in changes.items():
+        for at in values.require(old, "recode"):
+            spelt[at] = spell(new)
+    return pd.Series(pd.array(spelt, TEXT).take(values.positions), values.column.index)
+
+
+def recoded_categories(declared: Iterable[object], changes: Mapping[Any, Any]) -> list[object]:
+    new_of = {meaning(old): new for old, new in changes.items()}
+    labels = (new_of.get(meaning(label), label) for label in declared)
+    return list({meaning(label): label for label in labels if meaning(label) is not None}.values())
+
+
+def categorised(values: Values, categories: object) -> tuple[pd.Categorical, np.ndarray]:
+    """The column with these categories, and which of its rows hold something else."""
+    given = [spell(label) for label in as_list(categories)]
+    labels = typed_as_ids(pd.Series(given, dtype=TEXT))
+    if not given or len(set(given)) < len(given) or None in map(meaning, given):
+        raise InputError(f"{values.place}: `categories` must be distinct and not missing: {listed(given)}.")
+    numeric = labels.dtype.kind in "bif" and not labels.hasnans
+    missing = values.find(None) + [at for marker in MAYBE_MISSING if numeric for at in values.find(marker)]
+    other = -2
+    codes = np.full(len(values.spelt), other)
+    codes[missing] = -1
+    for code, label in enumerate(given):
+        codes[[at for at in values.find(label) if values.spelt[at] not in set(given) - {label}]] = code
+    codes = codes[values.positions]
+    column = pd.Categorical.from_codes(np.maximum(codes, -1), labels.tolist() if numeric else given)
+    return column, codes == other

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ MAIN_ENTITIES = ("subject", "session", "run")
 FILE = "file"
 EVENTS = "_events.tsv"
 
-_BIDS_TABLES = (EVENTS, "_beh.tsv", "_behav.tsv")
+BIDS_TABLES = (EVENTS, "_beh.tsv", "_behav.tsv")
 _RECORDING = re.compile(r"sub-.*_task-.*_(bold|cbv|asl|pet|eeg|meg|ieeg|emg|nirs|motion)\..*")
 _NOT_OF_EVENTS = re.compile(r"_(?!(sub|ses|task|acq|ce|rec|dir|run)-)[^_]*")
 _NOT_RAW_DATA = ("derivatives", "sourcedata", "code", "stimuli")
@@ -88,11 +88,11 @@ def _bids_tables(root: Path) -> dict[Path, Path]:
     for folder, subfolders, names in os.walk(root, followlinks=True):
         subfolders[:] = [name for name in subfolders if name not in _NOT_RAW_DATA and name[0] != "."]
         for name in (*names, *subfolders):  # Some MEG recordings are folders.
-            if name.endswith(_BIDS_TABLES) and not name.startswith(_NOT_DATA_PREFIXES):
+            if name.endswith(BIDS_TABLES) and not name.startswith(_NOT_DATA_PREFIXES):
                 tables.append(Path(folder, name))
             elif _RECORDING.fullmatch(name):
                 recordings.add(Path(folder, _NOT_OF_EVENTS.sub("", name) + EVENTS))
-    inherited = {path: file for path in recordings - set(tables) if (file := _inherited_events(path))}
+    inherited = {path: file for path in recordings - set(tables) if (file := next(inherited_by(path), None))}
     shared = {file.absolute() for file in inherited.values()}
     unshared = [table for table in tables if table.absolute() not in shared]
     found = inherited | {table: table for table in unshared if "subject" in entities_in(table)}
@@ -107,16 +107,16 @@ def _bids_tables(root: Path) -> dict[Path, Path]:
     return found
 
 
-def _inherited_events(path: Path) -> Path | None:
-    """By BIDS's rule of inheritance, the nearest events file whose entities are all among the path's."""
-    own = set(path.name.split("_"))
+def inherited_by(path: Path) -> Iterator[Path]:
+    """By BIDS's rule of inheritance, the files whose entities are all among the path's, nearest first."""
+    *entities, ending = path.name.split("_")
     for folder in path.absolute().parents:
-        applying = [file for file in folder.glob("*events.tsv") if set(file.name.split("_")) <= own]
-        if applying:
-            return max(applying, key=lambda file: file.name.count("_"))
+        applying = [
+            file for file in folder.glob(f"*{ending}") if set(file.name.split("_")) <= {*entities, ending}
+        ]
+        yield from sorted(applying, key=lambda file: -file.name.count("_"))
         if not any(part.startswith("sub-") for part in folder.parts[-_FOLDER_DEPTH:]):
             break
-    return None
 
 
 def entities_in(path: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched, islice
 from pathlib import Path
 from statistics import median_high
@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from surprise_ppl.data import cells
+from surprise_ppl.data import cells, exports
 from surprise_ppl.data.arrays import named_columns
 from surprise_ppl.data.cells import ABSENT, is_name
 from surprise_ppl.data.names import fold
@@ -28,7 +28,7 @@ from surprise_ppl.errors import InputError, listed, suggest
 LARGEST_FILE = 2**30
 # Joins a repeated column name to its count.
 REPEAT = " #"
-_TEXT_FILES = (".csv", ".tsv", ".txt", ".dat")
+_TEXT_FILES = (".csv", ".tsv", ".txt", ".dat", ".log")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _PARQUET = (".parquet", ".pq")
 _INVISIBLE = " \t\n\r\u00a0\u202f\u200b\ufeff"
@@ -67,13 +67,17 @@ class Layout:
 def read_file(path: Path, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
     """The file's trials, and for some columns the reason why their values cannot be trusted."""
     suffix = path.suffix.lower()
-    if suffix not in (known := (*_TEXT_FILES, *_WORKBOOKS, *_PARQUET)):
+    if suffix not in (known := (*_TEXT_FILES, *_WORKBOOKS, *_PARQUET, *exports.NESTED)):
         raise InputError(f"{path} is not a known kind of table: {listed(known)}.")
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(f"{path} passes the limit of 1 GiB a file. Split it, for instance by subject.")
         if suffix in _PARQUET:
             return read_frame(pd.read_parquet(path), str(path), layout), {}
+        if suffix in exports.NESTED:
+            columns = exports.matlab_columns(path) if suffix == ".mat" else _json_columns(path, layout)
+            frame = exports.table_among(columns, str(path), layout.sheet, layout.wanted)
+            return _parsed_rows(frame, layout), {}
         grid = _read_text(path, layout) if suffix in _TEXT_FILES else _read_sheet(path, layout)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
@@ -86,17 +90,35 @@ def read_file(path: Path, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]
     names = _names(grid)
     frame = pa.table(grid.columns, names).to_pandas(types_mapper=lambda _: cells.TEXT, use_threads=False)
     frame = frame.set_axis(grid.lines)
-    if layout.footer != 0:
+    if layout.footer != 0 and not grid.is_log:
         refuse_summaries(frame, f"{grid.place}, line")
     return frame, {names[at]: doubt for at, doubt in doubts.items()}
 
 
 def read_frame(frame: pd.DataFrame, place: str, layout: Layout) -> pd.DataFrame:
     """The trials of a table that is already parsed."""
-    frame = numbered(frame).iloc[: -layout.footer if layout.footer else None]
+    frame = _parsed_rows(frame, layout)
     if layout.footer != 0:
         refuse_summaries(frame, f"{place}, row")
     return frame
+
+
+def _parsed_rows(frame: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    frame = numbered(frame).iloc[: -layout.footer if layout.footer else None]
+    return frame.assign(**{str(name): _without_lists(column) for name, column in frame.items()})
+
+
+def _without_lists(column: pd.Series) -> pd.Series:
+    """Takes values out of lists of one, whether those are text or objects. Columns of vectors are kept."""
+    if column.dtype == object or (isinstance(column.dtype, pd.ArrowDtype) and column.dtype.type is list):
+        sizes = {
+            len(cell) for cell in column if isinstance(cell, list | tuple | np.ndarray) and np.iterable(cell)
+        }
+        if sizes and max(sizes) <= 1:
+            return pd.Series(map(exports.cell_text, column), column.index, cells.TEXT)
+    if cells.is_text(column) and cells.may_contain(text := cells.as_text(column), "["):
+        return pd.Series(cells.TEXT.__from_arrow__(cells.without_brackets(text)), column.index)
+    return column
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:
@@ -105,9 +127,13 @@ def numbered(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.RangeIndex(len(frame))).set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def _read_text(path: Path, layout: Layout) -> Grid:
+def _json_columns(path: Path, layout: Layout) -> exports.Columns:
+    return exports.json_columns(_decoded(path, layout), str(path))
+
+
+def _decoded(path: Path, layout: Layout) -> str:
     encoding = str(layout.encoding or "UTF-8")
-    cure = "Give the file's encoding, such as encoding='cp1252' or encoding='utf-16'."
+    cure = "Give the file's encoding, such as encoding='cp1252', or encoding='utf-16' for E-Prime."
     try:
         text = path.read_text(encoding=encoding).removeprefix("\ufeff")
     except LookupError:
@@ -117,6 +143,15 @@ def _read_text(path: Path, layout: Layout) -> Grid:
         raise InputError(f"{path}, line {line}: the text is not {encoding}. {cure}") from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. {cure}")
+    return text
+
+
+def _read_text(path: Path, layout: Layout) -> Grid:
+    text = _decoded(path, layout)
+    if log := exports.log_rows(text, str(path), layout.header):
+        layout = replace(layout, header=min(log))
+        grid = _grid(pa.array(log.values(), _ROWS), np.array(list(log)), str(path), layout, "\t")
+        return replace(grid, is_log=True)
 
     skipped = max((layout.header or 0) - 1, 0)
     lines = io.StringIO(text).readlines()[skipped:]
@@ -249,7 +284,9 @@ def _position(address: str) -> tuple[int, int]:
 
 def _grid(rows: pa.Array, lines: np.ndarray, place: str, layout: Layout, delimiter: str | None) -> Grid:
     """The rows below the header as trimmed columns, without those that have neither a name nor a value."""
-    rows = pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim(rows.values, _INVISIBLE))
+    rows = pa.ListArray.from_arrays(
+        rows.offsets, cells.without_brackets(pc.utf8_trim(rows.values, _INVISIBLE))
+    )
     first = int(np.searchsorted(lines, layout.header or 0))
     head = dict(zip(lines[first:].tolist(), rows[first : first + ROWS_EXAMINED].to_pylist(), strict=False))
     line = find_header(head, place, layout.header, layout.wanted)
@@ -326,6 +363,7 @@ class Grid:
     delimiter: str | None
     # What is wrong with a line, by its number. It matters unless the line is dropped as a footer.
     faults: dict[int, str]
+    is_log: bool = False  # An experiment's own log has no totals or notes among its rows.
 
     def row(self, index: int | np.integer) -> list[str]:
         return [column[index].as_py() for column in self.columns]

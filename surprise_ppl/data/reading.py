@@ -1,9 +1,10 @@
 """`read_trials`: from files to one long table, and from that to labelled trials."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,13 @@ import xarray as xr
 from surprise_ppl.data import cells
 from surprise_ppl.data.arrays import from_frame
 from surprise_ppl.data.cells import (
-    MAYBE_MISSING,
-    TEXT,
-    is_text,
-    looks_like_codes,
+    Values,
+    categorised,
     meaning,
+    recoded,
+    recoded_categories,
+    rows_where,
     spell,
-    typed_as_ids,
 )
 from surprise_ppl.data.files import (
     MAIN_ENTITIES,
@@ -29,10 +30,21 @@ from surprise_ppl.data.files import (
     find_tables,
     in_order,
 )
-from surprise_ppl.data.names import SOURCE_FILE, SOURCE_ROW, as_list, find_column, fold, free_name
+from surprise_ppl.data.names import SOURCE_FILE, TRIAL, as_list, fold
 from surprise_ppl.data.parsing import REPEAT, Layout, read_file, read_frame
 from surprise_ppl.data.sequences import require_one_person
-from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.data.table import (
+    FIELD,
+    Table,
+    add_lookup,
+    add_runs,
+    count_runs,
+    events_of,
+    join_events,
+    join_subjects,
+    sort_events,
+)
+from surprise_ppl.errors import InputError, listed
 
 
 def read_trials(
@@ -43,6 +55,10 @@ def read_trials(
     recode: Mapping[str, Mapping[Any, Any]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     *,
+    events: Mapping[str, Any] | Sequence[str] | None = None,
+    repeated: Literal["first", "last"] | None = None,
+    subjects: str | PathLike[str] | pd.DataFrame | Mapping[str, Any] | None = None,
+    new_run: str | Mapping[str, Any] | None = None,
     sheet: str | None = None,
     header: int | None = None,
     footer: int | None = None,
@@ -54,12 +70,19 @@ def read_trials(
 
     Args:
         columns: new name -> the file's column. The other columns are kept under their own names.
+            "{side}_image" takes each trial's value from the column that its `side` names.
         groups: what splits the rows into sequences; by default the entities in the file names.
             `[]` says that all the rows are one sequence.
         where: column -> the value or values whose rows are kept.
         recode: column -> {old label: new label}. None is a missing value.
         categories: column -> its labels in order. Otherwise they are the sorted labels that occur.
-        sheet: the sheet to read, where a workbook has several.
+        events: where a trial is several rows, each event's name -> the pattern of its `trial_type`, or
+            {column: pattern}. The first event starts a trial. In a pattern, * is any text and {name} is
+            text that becomes a column.
+        repeated: whether to keep the "first" or the "last" of an event that recurs within a trial.
+        subjects: a table with a row for each subject, such as "participants.tsv", whose columns are added.
+        new_run: a column whose true values start a new run, or {column: the values that do}.
+        sheet: the sheet to read, where a workbook has several, or the variable of a MATLAB or JSON file.
         header: the line of the column names, from 1; 0 if there is none.
         footer: how many rows at the end are not trials.
         decimal: "." or ","; the other one then separates thousands.
@@ -69,28 +92,47 @@ def read_trials(
     """
     columns, where = _mapping(columns, "columns"), _mapping(where, "where")
     recode, categories = _mapping(recode, "recode"), _mapping(categories, "categories")
-    wanted = tuple(map(str, [*columns.values(), *as_list(() if groups is None else groups), *where]))
+    if repeated not in (None, "first", "last"):
+        raise InputError(f"`repeated` must be 'first' or 'last', not {repeated!r}.")
+    parts = {} if events is None else events_of(events)
+    named = [*columns.values(), *as_list(() if groups is None else groups), *where, *as_list(new_run or ())]
+    wanted = tuple(map(str, [*named, *(column for conditions in parts.values() for column in conditions)]))
     layout = Layout(sheet, header, footer, decimal, blank_rows, encoding, wanted)
-    if isinstance(path, pd.DataFrame):
-        entities = pd.DataFrame(index=[""])
-        table = Table.join("DataFrame", {"": (read_frame(path, "DataFrame", layout), {})}, {}, entities)
-    else:
-        table, entities = _read(path, layout, where, categories)
-    if table.frame.empty:
-        raise InputError(f"{table.source} is empty: it has no trials.")
+    table, entities = _read(path, layout, where, categories)
+    splits = default_groups(entities) if groups is None else as_list(groups)
+    labels = _labels_with_levels(table)
+
+    # Runs are counted first, since the row that starts one may be dropped.
+    if parts or new_run is not None:
+        sort_events(table, {})
+    outer = [own for name in splits for own in table.named([columns.get(name, name)])]
+    counts = None if new_run is None else count_runs(table, new_run, outer)
+    if parts:
+        join_events(table, parts, repeated, outer)
+    key, joined = None, list[str]()
+    if subjects is not None:
+        own = {columns.get(name, name): value for name, value in where.items()}
+        key, joined = join_subjects(table, *_read_subjects(subjects, path), outer, own)
+    for new, old in columns.items():
+        if FIELD.search(str(old)) and not table.named([old]):
+            columns[new] = add_lookup(
+                table, old, {columns.get(name, name): to for name, to in recode.items()}
+            )
 
     table.rename(columns)
-    splits = default_groups(entities) if groups is None else as_list(groups)
-    splits = list(dict.fromkeys(map(table.find, splits)))
+    runs = [] if counts is None else [add_runs(table, counts, [table.find(name) for name in outer])]
+    splits = list(dict.fromkeys([*map(table.find, splits), *runs]))
     where, recode, categories = (_by_column(table, option) for option in (where, recode, categories))
     doubts = _prepare(table, list(columns), splits, where, recode, categories, numbers=decimal is not None)
-    _sort_events(table, doubts)
+    sort_events(table, doubts)
     _check_groups(table, entities, splits, list(categories))
-    if groups is None or splits:
+    joined = [name for name in table.frame if table.original[name] in joined and name not in splits]
+    # Runs that a flag made say nothing of who played them.
+    if (people := [name for name in splits if name not in runs]) or groups is None:
         whole = isinstance(path, pd.DataFrame) and len(path) == len(table.frame)
         require_one_person(
-            table.frame,
-            splits,
+            table.frame.drop(columns=joined),
+            people,
             table.source,
             outcome=next((name for name in table.frame if fold(name) == "x"), "x"),
             inputs=list(columns),
@@ -99,12 +141,69 @@ def read_trials(
         )
 
     trials = from_frame(table.frame, splits)
+    if joined and (by := [name for name in splits if table.original[name] == key]):
+        each = from_frame(table.frame[[by[0], *joined]].drop_duplicates(by[0]), by[:1])
+        trials = trials.assign_coords(each.isel({TRIAL: 0}, drop=True).data_vars)
     for variable in trials.variables.values():
         if "column" in variable.attrs:
             name = variable.attrs["column"]
             variable.attrs["column"] = table.original[name]
             variable.attrs |= {"doubt": doubts[name]} if name in doubts else {}
+            about = table.described.get(table.original[name], {})
+            seen = None if name in categories else labels.get(table.original[name])
+            _describe(variable.attrs, about, recode.get(name), seen)
+    # With `events`, every row is known to be a trial, even if it has no outcome.
+    blank_rows = "missing" if parts else blank_rows
     return trials.assign_attrs({"source": table.source} | ({"blank_rows": blank_rows} if blank_rows else {}))
+
+
+def _labels_with_levels(table: Table) -> dict[str, list[str]]:
+    """The values of each column that has levels in a sidecar, before any row is dropped."""
+    return {
+        own: [label for label in table.values(name).spelt if meaning(label) is not None]
+        for name, own in table.original.items()
+        if "levels" in table.described.get(own, {})
+    }
+
+
+def _describe(
+    attrs: dict[str, Any], about: dict[str, Any], changes: Mapping[Any, Any] | None, seen: list[str] | None
+) -> None:
+    """Adds what the sidecars say. A level that never occurs is still a class, which an observer may expect.
+
+    That holds only if the levels are known to be the outcomes: they cover the labels that were `seen` in the
+    files, and none of those went with the rows that were dropped.
+    """
+    attrs |= {key: value for key, value in about.items() if key == "description" or not changes}
+    if seen is not None and "categories" in attrs and set(seen) <= set(about["levels"]):
+        present, declared = (
+            sorted(map(spell, recoded_categories(labels, changes or {})))
+            for labels in (seen, about["levels"])
+        )
+        if present == attrs["categories"]:
+            attrs["categories"] = declared
+
+
+def _read_subjects(option: Any, trials: Paths | pd.DataFrame) -> tuple[Table, str | None]:
+    """The table of subjects, and its column of ids if that was given. A BIDS folder is searched first."""
+    settings = dict(option) if isinstance(option, Mapping) else {"path": option}
+    path, column = settings.pop("path", None), settings.pop("id", None)
+    known = [field.name for field in fields(Layout) if field.name != "wanted"]
+    if not isinstance(path, str | PathLike | pd.DataFrame) or set(settings) - set(known):
+        raise InputError(
+            f"`subjects` must be a file, a DataFrame, or a mapping with 'path' and any of "
+            f"{listed(['id', *known])}, not {option!r}."
+        )
+    if isinstance(trials, str | PathLike) and not isinstance(path, pd.DataFrame):
+        path = inside if (inside := Path(trials).expanduser() / path).is_file() else path
+    try:
+        layout = Layout(**{"footer": 0} | settings, wanted=(str(column),) if column else ())
+        return _read(path, layout, {}, {}, "The DataFrame of subjects")[0], column
+    except InputError as error:
+        hint = (
+            " Options for this table go in subjects={'path': ..., OPTION: ...}." if "=" in str(error) else ""
+        )
+        raise InputError(f"{error}{hint}") from None
 
 
 def _mapping(option: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
@@ -121,6 +220,23 @@ def _by_column(table: Table, option: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(
+    path: Paths | pd.DataFrame,
+    layout: Layout,
+    where: dict[str, Any],
+    categories: dict[str, Any],
+    name: str = "DataFrame",
+) -> tuple[Table, pd.DataFrame]:
+    if isinstance(path, pd.DataFrame):
+        entities = pd.DataFrame(index=[""])
+        table = Table.join(name, {"": (read_frame(path, name, layout), {})}, {}, entities)
+    else:
+        table, entities = _read_files(path, layout, where, categories)
+    if table.frame.empty:
+        raise InputError(f"{table.source} is empty: it has no trials.")
+    return table, entities
+
+
+def _read_files(
     paths: Paths, layout: Layout, where: dict[str, Any], categories: dict[str, Any]
 ) -> tuple[Table, pd.DataFrame]:
     tables = find_tables(paths)
@@ -232,30 +348,6 @@ def _fix_categories(table: Table, name: str, labels: object) -> None:
     table.frame[name] = column
 
 
-def _sort_events(table: Table, doubts: dict[str, str]) -> None:
-    """Puts the rows of each BIDS events file in the order of their onsets, which BIDS does not require."""
-    events = [file for file, path in table.paths.items() if path.name.endswith("events.tsv")]
-    name = next((name for name, own in table.original.items() if fold(own) == "onset"), None)
-    if not events or name is None:
-        return
-    frame = table.frame
-    files = frame.get(SOURCE_FILE, pd.Series(events[0], frame.index))
-    onsets = pd.to_numeric(frame[name].astype(object), errors="coerce").where(files.isin(events))
-    unread = (onsets.isna() & frame[name].notna() & files.isin(events)).to_numpy()
-    if unread.any():
-        place = table.place(name, int(unread.argmax()))
-        raise InputError(doubts.get(name, f"{place}: onsets order the events, so they must be numbers."))
-    unsorted = onsets < onsets.groupby(files).cummax()
-    if (unplaced := (onsets.isna() & unsorted.groupby(files).transform("any")).to_numpy()).any():
-        raise InputError(
-            f"{table.place(name, int(unplaced.argmax()))}: the file is not in the order of its onsets and "
-            "this event has none, so its place is unknown. Give it an onset, or sort the file."
-        )
-    if unsorted.any():
-        times = onsets.where(unsorted.groupby(files).transform("any"), 0)
-        table.frame = frame.iloc[np.lexsort((times, pd.factorize(files)[0]))]
-
-
 def _check_groups(table: Table, entities: pd.DataFrame, groups: list[str], ordered: list[str]) -> None:
     frame = table.frame
     for name in groups:
@@ -267,177 +359,3 @@ def _check_groups(table: Table, entities: pd.DataFrame, groups: list[str], order
     if SOURCE_FILE in frame and not set(default_groups(entities)) <= set(groups):
         sequences = frame[list(dict.fromkeys([SOURCE_FILE, *groups]))].drop_duplicates()
         check_joinable(entities, sequences.set_index(SOURCE_FILE, drop=False)[groups], ordered)
-
-
-@dataclass
-class Table:
-    source: str
-    frame: pd.DataFrame
-    # Each column's name in the files.
-    original: dict[str, str]
-    # For each file, why some columns cannot be used in it, by their names in `original`.
-    faults: dict[str, dict[str, str]]
-    paths: dict[str, Path]
-    entities: list[str]
-
-    @classmethod
-    def join(
-        cls,
-        source: str,
-        tables: dict[str, tuple[pd.DataFrame, dict[str, str]]],
-        paths: dict[str, Path],
-        entities: pd.DataFrame,
-    ) -> Self:
-        """Stacks what `read_file` gave for each file, and adds what the file names say as columns."""
-        frames = _spelt_alike({file: frame for file, (frame, _) in tables.items()})
-        stacked = pd.concat([frame for frame in frames.values() if len(frame)] or frames.values())
-        added = {
-            name: column.array
-            for name, column in entities.items()
-            # A table's own `task` column says more than a task that every file name shares.
-            if name in MAIN_ENTITIES or name not in stacked or column.nunique() > 1
-        }
-        used = list(added)
-        if len(frames) > 1 or (paths and Path(source).expanduser().is_dir()):
-            added[SOURCE_FILE] = entities.index.array
-        file_of_row = np.repeat(np.arange(len(frames)), [len(frame) for frame in frames.values()])
-        added = {name: values.take(file_of_row) for name, values in added.items()}
-        added[SOURCE_ROW] = stacked.index.to_numpy()
-
-        taken = {*added, *stacked}
-        reserved = {*added, SOURCE_FILE}
-        original = {free_name(name, taken) if name in reserved else name: name for name in stacked}
-        frame = stacked.set_axis(list(original), axis=1).reset_index(drop=True)
-        frame = pd.concat([frame, pd.DataFrame(added)], axis=1)
-        faults = {}
-        for file, (read, doubts) in tables.items():
-            own = dict(zip(read, frames[file], strict=True))
-            faults[file] = {own[name]: doubt for name, doubt in doubts.items()} | {
-                name: f"{paths[file]} has no column {name!r}, which other files have. Add or rename the "
-                f"column, or leave the file out. It has {listed(own)}."
-                for name in stacked
-                if name not in {*own.values(), *added}
-            }
-        return cls(source, frame, original | {name: name for name in added}, faults, paths, used)
-
-    def find(self, name: object) -> str:
-        """The column that a user's name means: its present name, or its name in the files."""
-        return find_column(name, self.source, {column: column for column in self.original}, self.original)
-
-    def rename(self, columns: dict[str, object]) -> None:
-        """Gives columns their new names. Another column that would answer to one of them steps aside."""
-        sources = {new: self.find(old) for new, old in columns.items()}
-        for new, old in sources.items():
-            if new in (*self.entities, SOURCE_ROW, SOURCE_FILE) and new != old:
-                raise InputError(f"{self.source}: the name {new!r} is already in use. Choose another.")
-        kept = {*self.entities, SOURCE_ROW, SOURCE_FILE}
-        claimed = set(map(fold, sources))
-        for name in self.original:
-            if name in kept or name not in sources.values():
-                clashes = fold(name) in claimed and name not in kept
-                sources[free_name(name, {*self.original, *sources}) if clashes else name] = name
-        self.frame = self.frame[list(sources.values())].set_axis(list(sources), axis=1)
-        self.original = {new: self.original[old] for new, old in sources.items()}
-
-    def fault(self, name: str, rows: np.ndarray) -> str | None:
-        """Why the column cannot be used in some file that has one of these rows."""
-        faults = {file: own[key] for file, own in self.faults.items() if (key := self.original[name]) in own}
-        files = self.frame[SOURCE_FILE][rows].unique() if faults and SOURCE_FILE in self.frame else faults
-        return next((faults[file] for file in files if file in faults), None)
-
-    def values(self, name: str) -> Values:
-        return Values(self.frame[name], f"{self.source}: column {self.original[name]!r}")
-
-    def place(self, name: str, row: int) -> str:
-        """Where the cell at this position of the frame came from."""
-        file = self.frame[SOURCE_FILE].iloc[row] if SOURCE_FILE in self.frame else next(iter(self.faults))
-        start = f"{self.paths[file]}, line" if self.paths else f"{self.source}, row"
-        return f"{start} {self.frame[SOURCE_ROW].iloc[row]}, column {self.original[name]!r}"
-
-
-def _spelt_alike(frames: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """A column takes the spelling that it has in the first file that has it."""
-    spellings: dict[str, str] = {}
-    alike = {}
-    for file, frame in frames.items():
-        own = list(frame.columns)
-        names = [spellings.setdefault(fold(name), name) for name in own]
-        names = [name if names.count(name) == 1 else was for name, was in zip(names, own, strict=True)]
-        alike[file] = frame if names == own else frame.set_axis(names, axis=1)
-    return alike
-
-
-class Values:
-    """A column's distinct values, where 1, "1" and "1.0" are one value and None is a missing one."""
-
-    def __init__(self, column: pd.Series, place: str) -> None:
-        self.column, self.place = column, place
-        self.positions, distinct = pd.factorize(column, use_na_sentinel=False)
-        self.spelt = [spell(value) for value in distinct]
-        self._codes = is_text(column) and looks_like_codes(pd.Series(self.spelt, dtype=TEXT))
-        self._by_meaning: dict[object, list[int]] = {}
-        for at, text in enumerate(self.spelt):
-            self._by_meaning.setdefault(meaning(text), []).append(at)
-
-    def find(self, value: object) -> list[int]:
-        found = self._by_meaning.get(meaning(value), [])
-        exact = [at for at in found if self.spelt[at] == spell(value)]
-        if self._codes and isinstance(value, float) and len(found) > 1:
-            codes = listed(self.spelt[at] for at in found)
-            raise InputError(f"{self.place}: the number {value} could mean {codes}. Put the code in quotes.")
-        # Codes such as "1.1" and "1.10" differ, and so do ids such as "01" and "1" if the table has both.
-        padded = any(self.spelt[at].startswith("0") and self.spelt[at][1:].isdecimal() for at in found)
-        return (exact or found) if self._codes or padded else found
-
-    def require(self, value: object, option: str) -> list[int]:
-        if found := self.find(value):
-            return found
-        hint = suggest(value, [text for text in self.spelt if text])
-        raise InputError(f"{self.place} never holds {value!r}, which `{option}` names. {hint}")
-
-    def rows(self, found: list[int]) -> np.ndarray:
-        return np.isin(self.positions, found)
-
-
-def rows_where(wanted: object, *versions: Values) -> np.ndarray:
-    """The rows that hold a wanted value. Each is sought in the first version of the column that has it."""
-    keep = np.zeros(len(versions[0].column), bool)
-    for value in as_list(wanted):
-        values = next((version for version in versions if version.find(value)), versions[0])
-        keep |= values.rows(values.require(value, "where"))
-    return keep
-
-
-def recoded(values: Values, changes: object) -> pd.Series:
-    """The column as text, with all the changes made at once."""
-    if not isinstance(changes, Mapping):
-        raise InputError(f"{values.place}: `recode` needs a mapping of old labels to new, not {changes!r}.")
-    spelt = list(values.spelt)
-    for old, new in changes.items():
-        for at in values.require(old, "recode"):
-            spelt[at] = spell(new)
-    return pd.Series(pd.array(spelt, TEXT).take(values.positions), values.column.index)
-
-
-def recoded_categories(declared: Iterable[object], changes: Mapping[Any, Any]) -> list[object]:
-    new_of = {meaning(old): new for old, new in changes.items()}
-    labels = (new_of.get(meaning(label), label) for label in declared)
-    return list({meaning(label): label for label in labels if meaning(label) is not None}.values())
-
-
-def categorised(values: Values, categories: object) -> tuple[pd.Categorical, np.ndarray]:
-    """The column with these categories, and which of its rows hold something else."""
-    given = [spell(label) for label in as_list(categories)]
-    labels = typed_as_ids(pd.Series(given, dtype=TEXT))
-    if not given or len(set(given)) < len(given) or None in map(meaning, given):
-        raise InputError(f"{values.place}: `categories` must be distinct and not missing: {listed(given)}.")
-    numeric = labels.dtype.kind in "bif" and not labels.hasnans
-    missing = values.find(None) + [at for marker in MAYBE_MISSING if numeric for at in values.find(marker)]
-    other = -2
-    codes = np.full(len(values.spelt), other)
-    codes[missing] = -1
-    for code, label in enumerate(given):
-        codes[[at for at in values.find(label) if values.spelt[at] not in set(given) - {label}]] = code
-    codes = codes[values.positions]
-    column = pd.Categorical.from_codes(np.maximum(codes, -1), labels.tolist() if numeric else given)
-    return column, codes == other

@@ -52,6 +52,10 @@ _MOST_RARE_LABELS = 20
 _CHANCE_IF_MARKED, _CHANCE_IF_UNUSUAL, _CHANCE_IF_PLAIN = 0.2, 0.01, 1e-4
 
 
+def names_people(name: object) -> bool:
+    return bool(_PERSON.fullmatch(fold(name)))
+
+
 def require_one_person(
     frame: pd.DataFrame,
     groups: Sequence[str],
@@ -71,7 +75,7 @@ def require_one_person(
         chosen: whether the user chose `groups`. Then a sign counts only if it names a column to add.
         index: a DataFrame's own index, which restarts where frames were concatenated.
     """
-    if any(_PERSON.fullmatch(fold(name)) for name in groups):
+    if any(map(names_people, groups)):
         return
     skipped = {*groups, SOURCE_ROW, SOURCE_FILE, outcome}
     names = [name for name in frame if name not in skipped and _is_flat(frame[name])]
@@ -79,7 +83,7 @@ def require_one_person(
         return  # The one column is the outcome.
     if chosen and not all(_PART.fullmatch(fold(name)) or _DESIGN.fullmatch(fold(name)) for name in groups):
         # One of the groups may be the people, under any name.
-        names = [name for name in names if _PERSON.fullmatch(fold(name))]
+        names = [name for name in names if names_people(name)]
     table = frame[names]
     if index is not None and index.name is None and index.dtype.kind == "i" and not chosen:
         table = table.assign(**{"the index": index})
@@ -250,7 +254,7 @@ def require_only_trials(dataset: xr.Dataset, outcome: str, *, needs_pairs: bool)
         raise InputError(
             f"{source}: the rows whose {key!r} is {'empty' if pd.isna(label) else repr(label)} lie between "
             f"trials and never have a value of {name!r}, so they may be other events. Name the rows that "
-            f"are trials with where=. {keep}"
+            f"are trials with where=, or join a trial's rows with events=. {keep}"
         )
     if needs_pairs and pairs and len(np.unique(pair[between])) == pairs:
         raise InputError(

@@ -1,6 +1,7 @@
-"""The JSON beside each events file: its columns, the model behind it, and how collinear its measures are.
+"""The JSON beside a BIDS table, which gives its columns' levels and units.
 
-A checksum in it also proves that this package wrote the file.
+One that this package writes also has the model behind the table, how collinear its measures are, and a
+checksum that proves who wrote it.
 """
 
 import ast
@@ -21,6 +22,7 @@ import pandas as pd
 import xarray as xr
 
 from surprise_ppl.data.atomic import replacing
+from surprise_ppl.data.files import BIDS_TABLES, inherited_by
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError
 
@@ -33,10 +35,36 @@ _SETTING = re.compile(r"(\w+)=(\[.*?\]|<.*?>|[^,]+)")
 _ARGUMENT = "argument_"
 _COPIED = {"engine": "Engine", "reference": "Reference", "units": "Units"}
 
+# The attribute of a variable that holds each key of a column's entry.
+ATTRIBUTES = {"Description": "description", "Units": "units", "Levels": "levels"}
+
 _HIGH = 0.95
 _FEWEST_TRIALS = 10  # in fewer, high correlations come by chance
 _SINGULAR = 1e-10
 _MOST_PAIRS_NAMED = 4
+
+
+def read_sidecars(table: Path) -> dict[str, dict[str, Any]]:
+    """The attributes that a table's sidecars give to each column. The nearest entry for a column wins."""
+    if not table.name.endswith(("events.tsv", "participants.tsv", *BIDS_TABLES)):
+        return {}
+    described: dict[str, dict[str, Any]] = {}
+    for file in inherited_by(table.with_suffix(".json")):
+        try:
+            content = json.loads(file.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            warnings.warn(
+                f"{file} is not readable, so its levels and units are ignored: {error}", stacklevel=2
+            )
+            continue
+        for column, entry in content.items() if isinstance(content, dict) else ():
+            if isinstance(entry, dict) and column not in described:
+                described[column] = {
+                    name: entry[key]
+                    for key, name in ATTRIBUTES.items()
+                    if isinstance(entry.get(key), dict if key == "Levels" else str)
+                }
+    return described
 
 
 def write_sidecar(events: Path, columns: dict[str, Any], model: dict[str, Any], report: xr.Dataset) -> None:

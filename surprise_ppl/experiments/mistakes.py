@@ -19,7 +19,10 @@ from surprise_ppl.experiments.config import GROUPS, keys_in
 
 _MISTAKES = (InputError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_TABLE_OPTIONS = "columns|groups|where|recode|categories|sheet|header|footer|decimal|blank_rows|encoding"
+_TABLE_OPTIONS = (
+    "columns|groups|where|recode|categories|events|repeated|subjects|new_run|sheet|header|footer|decimal"
+    "|blank_rows|encoding"
+)
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit": "slurm"}
 _SPELLINGS = {
     r"give read_trials ": "give ",

@@ -33,6 +33,38 @@ def test_oddball(shared):
     assert codes[~trials.padding].tolist() == [tones.index(label) for label in labels if label in tones]
 
 
+def test_bandit(shared):
+    root = shared / "data/cavanagh2015_bandit"
+    trials = read_trials(
+        root,
+        events={
+            "stimulus": "Stimulus (Left, Right, Up): {Left},{Right},{Up}",
+            "response": "Response: {place}",
+            "feedback": "Feedback {outcome}:*",
+        },
+        columns={"x": "outcome", "arm": "{place}", "rt": "response_latency"},
+        recode={"x": {"Win": 1, "Loss": 0, "Null": None}},
+        subjects="participants.tsv",
+    )
+    expected = []
+    for label, onset in zip(
+        *(column(root.rglob("*events.tsv"), n) for n in ("trial_type", "onset")), strict=True
+    ):
+        if label.startswith("Stimulus"):
+            arms, shown = label[-5::2], float(onset)
+            expected.append([np.nan] * 3)
+        elif label.startswith("Response"):
+            expected[-1][1:] = (
+                "XYZ".index(arms[["Left", "Right", "Up"].index(label[10:])]),
+                float(onset) - shown,
+            )
+        elif "Win" in label or "Loss" in label:
+            expected[-1][0] = "Win" in label
+    assert dict(trials.sizes) == {"subject": 23, "trial": 480} and trials.rt.isnull().sum() == 24
+    assert_array_equal(np.stack([trials.x, encode(trials.arm)[0], trials.rt], -1).reshape(-1, 3), expected)
+    assert trials.age.values.tolist() == list(map(int, column([root / "participants.tsv"], "age")))
+
+
 def test_foucault(shared):
     path = shared / "data/foucault2024_adalearn/ada-pos_study/data_outcome-level.csv"
     trials = read_trials(path, groups=["subject", "session_idx"])
@@ -46,6 +78,9 @@ def test_bruckner(shared):
     trials = read_trials(root, columns={"x": "x_t"})
     assert trials.subject.values.tolist() == [f"{number:02}" for number in range(1, 31)]
     assert_array_equal(to_frame(trials).a_t, list(map(float, column(root.rglob("*.tsv"), "a_t"))))
+    runs = to_frame(read_trials(root, new_run="new_block"))
+    flags = np.array(column(root.rglob("*.tsv"), "new_block"), int)
+    assert_array_equal(runs.trial == 0, flags == 1)
 
 
 @pytest.mark.parametrize(

@@ -219,3 +219,20 @@ def test_help_loads_no_numerical_library(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "hydra" in imported and not imported & {"jax", "numpy", "xarray", "matplotlib"}
     assert "rule: bayes, change_point, custom, delta" in finished.stdout and not list(tmp_path.iterdir())
+
+
+def test_events_subjects_and_runs_from_the_command(command):
+    rows = ["cue,a,1", "press,left,0", "cue,b,0", "press,right,0", "press,left,0", "cue,b,1", "press,left,0"]
+    lines = [f"7,{row},1.5,-2" for row in rows]
+    Path("t.csv").write_text("\n".join(["subject,trial_type,value,new,left,right", *lines]))
+    Path("people.csv").write_text("subject,noise\n3,9\n7,2\n")
+    line = (
+        "observer=gaussian rule=bayes dataset=table dataset.path=t.csv dataset.groups=[subject] "
+        "dataset.events=[cue,press] dataset.subjects=people.csv dataset.new_run=new "
+        """"dataset.columns.x='{press_value}'" observer.prior_mean=0 observer.prior_sd=1"""
+    )
+    assert "dataset.repeated=first" in command(line, succeeds=False).err
+    command(f"{line} dataset.repeated=first hydra.run.dir=r")
+    table = pd.read_table("r/trials.tsv")
+    assert table[["run", "x", "noise"]].values.tolist() == [[1, 1.5, 2], [1, -2, 2], [2, 1.5, 2]]
+    assert_allclose(table.shannon[[0, 2]], -stats.norm.logpdf(1.5, 0, 5**0.5))

@@ -10,7 +10,11 @@ import pandas as pd
 import surprise_ppl as sp
 
 BLOCK = re.compile(r'^```(python|sh)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
-PUBLIC = {"ds003772": "mcguire2014_helicopter", "ds003061": "delorme2020_oddball"}
+PUBLIC = {
+    "ds003772": "mcguire2014_helicopter",
+    "ds003061": "delorme2020_oddball",
+    "ds003458": "cavanagh2015_bandit",
+}
 SUBJECTS = 4
 # Commands that take minutes run on less, with these settings in place of the page's own.
 SHORTER = {
@@ -61,6 +65,8 @@ def set_stage(script, folder, find_shared):
             (folder / name).mkdir()
             for subject in sorted((find_shared() / "data" / source).glob("sub-*"))[:SUBJECTS]:
                 shutil.copytree(subject, folder / name / subject.name, copy_function=shutil.copyfile)
+            for file in (find_shared() / "data" / source).glob("participants.*"):
+                shutil.copyfile(file, folder / name / file.name)
     if "film.mp4" in script:
         _write_film(folder / "film.mp4")
     if "job.clips=videos" in script:
