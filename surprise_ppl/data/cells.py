@@ -233,11 +233,15 @@ def near_duplicate(column: pd.Series) -> tuple[int, str] | None:
     cells = as_text(column)
     spellings: dict[str, str] = {}
     for label in cells.unique().drop_null().to_pylist():
-        plain = " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
-        if (other := spellings.setdefault(plain, label)) != label:
+        if (other := spellings.setdefault(plainly(label), label)) != label:
             reason = f"{label!r} differs from {other!r} only in case or typing. Merge them {_FIX}"
             return pc.index(cells, label).as_py(), reason
     return None
+
+
+def plainly(label: str) -> str:
+    """A label without the differences that typing makes: case, spacing, width and a final point."""
+    return " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def as_text(column: pd.Series) -> pa.Array:

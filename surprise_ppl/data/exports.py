@@ -191,8 +191,8 @@ def log_rows(text: str, place: str, header: int | None) -> Rows | None:
     start = text[:100_000].lstrip()
     if start.startswith(_EPRIME_HEADER):
         read, mark = _eprime_frames, _EPRIME_HEADER
-    elif re.match(r"Scenario -.*\nLogfile written -", start):
-        read, mark = _presentation, "Scenario -"
+    elif re.match(r"Scenario\s-.*\nLogfile\swritten", start):
+        read, mark = _presentation, "Scenario"
     elif header is None and re.match(r"(.*\n){1,4}ExperimentName\t", start):
         read, mark = _eprime_export, None
     else:

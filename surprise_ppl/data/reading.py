@@ -197,7 +197,8 @@ def _read_subjects(option: Any, trials: Paths | pd.DataFrame) -> tuple[Table, st
     if isinstance(trials, str | PathLike) and not isinstance(path, pd.DataFrame):
         path = inside if (inside := Path(trials).expanduser() / path).is_file() else path
     try:
-        layout = Layout(**{"footer": 0} | settings, wanted=(str(column),) if column else ())
+        settings.setdefault("footer", 0)  # A row of totals matches no subject, so it does no harm.
+        layout = Layout(**settings, wanted=(str(column),) if column else ())
         return _read(path, layout, {}, {}, "The DataFrame of subjects")[0], column
     except InputError as error:
         hint = (

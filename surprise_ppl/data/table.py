@@ -103,7 +103,8 @@ class Table:
         name = free_name(name, self.original) if name in self.original else name
         self.frame[name], self.original[name] = values, name
         if like is not None:
-            for known in (self.described, self.origins, *self.faults.values()):
+            records: list[dict[str, Any]] = [self.described, self.origins, *self.faults.values()]
+            for known in records:
                 known.update({name: known[key]} if (key := self.original[like]) in known else {})
         return name
 
@@ -265,6 +266,8 @@ def join_events(table: Table, events: Events, repeated: str | None, groups: Coll
         both = listed(event for event in events if rows[event][twice.argmax()])
         raise InputError(f"{table.place(column, int(twice.argmax()))} matches several `events`: {both}.")
 
+    _refuse_near_misses(table, events, unmatched=~np.any(list(rows.values()), axis=0))
+
     part = _sequences(table, [*groups, *table.named([SOURCE_FILE])])
     if (bare := ~np.isin(part, part[rows[first]]) & np.any(list(rows.values()), axis=0)).any():
         raise InputError(
@@ -308,12 +311,12 @@ def _rows_of(table: Table, event: str, conditions: dict[str, Any]) -> tuple[np.n
     """The rows that meet all of an event's conditions, and the text that each {field} stands for."""
     rows, captured = np.ones(len(table.frame), bool), {}
     for column, patterns in conditions.items():
-        values, found = table.values(name := table.find(column)), {}
+        values, found = table.values(name := table.find(column)), dict[int, dict[str, str]]()
         if fault := table.fault(name, rows):
             raise InputError(fault)
         for pattern in as_list(patterns):
-            matched = {at: {} for at in values.find(pattern)} or _matching(spell(pattern), values.spelt)
-            if not matched:
+            exact = {at: dict[str, str]() for at in values.find(pattern)}
+            if not (matched := exact or _matching(spell(pattern), values.spelt)):
                 hint = suggest(pattern, filter(None, values.spelt))
                 raise InputError(f"{values.place} has nothing like {pattern!r}, which `events` names. {hint}")
             found = matched | found
@@ -336,6 +339,23 @@ def _matching(pattern: str, labels: list[str]) -> dict[int, dict[str, str]]:
         for at, label in enumerate(labels)
         if meaning(label) is not None and (match := regex.fullmatch(label))
     }
+
+
+def _refuse_near_misses(table: Table, events: Events, unmatched: np.ndarray) -> None:
+    """A row that is an event but for its typing would be dropped unseen."""
+    for event, conditions in events.items():
+        near = unmatched.copy()
+        for column, patterns in conditions.items():
+            values = table.values(name := table.find(column))
+            plain = list(map(cells.plainly, values.spelt))
+            near &= values.rows(
+                [at for own in as_list(patterns) for at in _matching(cells.plainly(spell(own)), plain)]
+            )
+        if near.any():
+            raise InputError(
+                f"{table.place(name, int(near.argmax()))}: the row differs from the event {event!r} only in "
+                "case or typing. Correct it, or add its spelling to `events`."
+            )
 
 
 def _row_in_each_trial(
@@ -375,7 +395,7 @@ def add_lookup(table: Table, template: str, recode: Mapping[str, Any]) -> str:
             values = table.values(key := table.find(part))
             if fault := table.fault(key, np.ones(len(frame), bool)):
                 raise InputError(fault)
-            changes = next((own for name, own in recode.items() if key in table.named([name])), {})
+            changes: object = next((own for name, own in recode.items() if key in table.named([name])), {})
             labels = recoded(values, changes)
             names += labels.where(_filled(labels))
         else:

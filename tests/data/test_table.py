@@ -90,6 +90,14 @@ def test_mistakes(options, message):
         sp.read_trials(log("cue a", "press 1", "cue b", "press 2", "cue a", "press x"), **options)
 
 
+@pytest.mark.parametrize("typed", ["Press", "press.", "ｐｒｅｓｓ"])
+def test_an_event_that_is_typed_differently_is_not_dropped(typed):
+    table = log("cue", "press", "cue", typed)
+    with pytest.raises(sp.InputError, match=r"row 4.*only in case or typing"):
+        sp.read_trials(table, events=["cue", "press"])
+    assert sp.read_trials(table, events={"cue": "cue", "press": ["press", typed]}).press_onset.notnull().all()
+
+
 def test_a_lookup_follows_recoded_keys():
     table = pd.DataFrame({"key": ["f", "j", None], "left_value": [1, 2, 3], "right_value": [4.5, 5.5, 6.5]})
     trials = sp.read_trials(table, {"x": "{key}_value"}, recode={"key": {"f": "left", "j": "right"}})
