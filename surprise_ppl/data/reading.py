@@ -97,6 +97,8 @@ def read_trials(
     parts = {} if events is None else events_of(events)
     named = [*columns.values(), *as_list(() if groups is None else groups), *where, *as_list(new_run or ())]
     wanted = tuple(map(str, [*named, *(column for conditions in parts.values() for column in conditions)]))
+    if parts and footer is None:
+        footer = 0  # Totals and notes match no event, so they need not be sought.
     layout = Layout(sheet, header, footer, decimal, blank_rows, encoding, wanted)
     table, entities = _read(path, layout, where, categories)
     splits = default_groups(entities) if groups is None else as_list(groups)
