@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _STEP_LENGTHS = (2.0, 1.0, 0.5, 0.2, 0.03, 1e-3, 1e-6, 1e-12)
+_ROUNDING = 1e-13  # A log density is known to this share of its size.
 
 
 class Densities(Protocol):
@@ -46,11 +47,14 @@ def factor_of_magnitude(curvature: Array) -> Array:
     """The Cholesky factor with every eigenvalue made positive, which keeps correlations in a convex tail."""
     scales = jnp.sqrt(_diagonal(curvature))
     scaled = jnp.where(jnp.isfinite(curvature), curvature, 0) / scales / scales.mT
-    values, vectors = jnp.linalg.eigh(jnp.clip(scaled, -1e12, 1e12))
-    floor = ridge(values) * jnp.maximum(jnp.abs(values).max(axis=-1, keepdims=True), 1)
-    return scales * jnp.linalg.cholesky(
-        (vectors * jnp.maximum(jnp.abs(values), floor)[..., None, :]) @ vectors.mT
-    )
+
+    def repaired() -> Array:
+        values, vectors = jnp.linalg.eigh(jnp.clip(scaled, -1e12, 1e12))
+        floor = ridge(values) * jnp.maximum(jnp.abs(values).max(axis=-1, keepdims=True), 1)
+        return jnp.linalg.cholesky((vectors * jnp.maximum(jnp.abs(values), floor)[..., None, :]) @ vectors.mT)
+
+    factor = jnp.linalg.cholesky(scaled + ridge(scaled) * jnp.eye(scaled.shape[-1]))
+    return scales * lax.cond(jnp.isfinite(factor).all(), lambda: factor, repaired)
 
 
 def climb(
@@ -83,7 +87,7 @@ def climb(
         moved = jnp.where(highest >= height, position + newton * lengths[best], position)
         # This near the peak, heights differ only by their rounding, and can't choose the step.
         moved = jnp.where(promised < ridge(slope), position + newton, moved)
-        gain = jnp.where(highest > height, promised, 0)
+        gain = jnp.where(highest > height, jnp.maximum(promised - _ROUNDING * jnp.abs(highest), 0), 0)
         return Peaks(moved, jnp.maximum(height, highest), factor, gain), steps + 1
 
     heights = jnp.full(start.shape[1:], -jnp.inf)

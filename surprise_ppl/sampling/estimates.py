@@ -79,9 +79,6 @@ def tail_index(values: np.ndarray) -> float:
     depths = [int(factor * np.sqrt(values.size)) for factor in (0.5, 3)]
     if depths[0] < 5 or not distances[depths[1]] > 1e-6:
         return 0.0
-    farthest = np.unique(distances)[-9:]
-    if farthest[0] > 0 and np.log(farthest / farthest[0]).mean() < 0.1:  # They crowd against a bound.
-        return 0.0
     return min(float(np.log(distances[:depth] / distances[depth]).mean()) for depth in depths)
 
 

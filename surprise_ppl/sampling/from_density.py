@@ -220,14 +220,26 @@ def divergence(
         ratios = np.where(shares > 0, shares * (own.logs - other.logs), 0).sum(axis=1)
     mean = Estimate.mean(source, ratios.reshape(points.shape[:2]))
     bias = float((shares * (own.corrections + other.corrections)).sum(axis=1).mean())
-    # Bayesian surprise is at most the greatest log likelihood plus Shannon surprise, so it has no heavy tail.
-    doubts = [] if first.name == "posterior" else tail_doubts(mean, source)
+    # A narrow bump in the log ratio looks like a heavy tail, until it is climbed.
+    is_bump = (
+        space.size and space.may_hide_peaks and _is_bounded(first, second, rows[np.argsort(ratios)[-8:]])
+    )
+    # Under the posterior the log ratio is a log likelihood, whose tail is always light.
+    doubts = [] if is_bump or first.name == "posterior" else tail_doubts(mean, source)
     if bias > _GREATEST_BIAS:
         doubts.append(
             f"The sites other than {listed(sites)} could not be integrated out accurately, so the divergence "
             "may be biased. Reparameterise them; for a hierarchy, try the non-centred form."
         )
     return mean + Estimate(0.0, bias=bias) - first.log_normaliser + second.log_normaliser, doubts
+
+
+def _is_bounded(first: Sampled, second: Sampled, points: np.ndarray) -> bool:
+    """Whether log(first/second) has a maximum not far above its values at these points."""
+    ratio = first.density._replace(powers=first.density.powers - second.density.powers)
+    configurations = first.density.log_joint(points).argmax(axis=1)
+    highest, summits = ratio.log(points, configurations).max(), climb(ratio, points, configurations)
+    return bool(summits.settled.all() and summits.logs.max() - highest < 100 + abs(highest))
 
 
 def _marginal(

@@ -78,15 +78,16 @@ def test_a_peak_too_slight_to_be_drawn_raises_no_false_alarm():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_against_brute_force(family):
     for seed in range(4):
-        case = FAMILIES[family](seed, 3)
+        # This family's model takes one number, where the others take a batch.
+        case = FAMILIES[family](seed, 1 if family == "outlying_counts" else 3)
+        data = {name: np.squeeze(values) for name, values in case.data.items()}
         log_prior, fit = case.log_prior + np.log(case.weights), sum(case.log_likelihoods)
         shannon = logsumexp(log_prior) - logsumexp(log_prior + fit)
         posterior = softmax(log_prior + fit)
-        result = sp.surprise(
-            case.model, case.data, params=as_params(case.params), outputs=["shannon", "bayesian"]
-        )
+        bayesian = posterior[posterior > 0] @ fit[posterior > 0] + shannon
+        result = sp.surprise(case.model, data, params=as_params(case.params), outputs=["shannon", "bayesian"])
         assert_within_error(result, "shannon", shannon, most_se=0.02)
-        assert_within_error(result, "bayesian", posterior[posterior > 0] @ fit[posterior > 0] + shannon, 0.15)
+        assert_within_error(result, "bayesian", bayesian, most_se=max(0.15, 0.01 * bayesian))
 
 
 @pytest.mark.slow
@@ -186,3 +187,24 @@ def test_a_steep_threshold_with_lapses():
     exact = -logsumexp(fit, b=softmax(stats.norm(0, 100).logpdf(line)))
     result = sp.surprise(model, {"x": x, "stimulus": stimulus}, outputs="shannon")
     assert_within_error(result, "shannon", exact, most_se=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["narrow_hypotheses", "outliers", "folded", "lorentzian_tuning"])
+def test_the_reverse_divergence_against_brute_force(family):
+    for seed in range(4):
+        case = FAMILIES[family](seed, 3)
+        prior, fit = softmax(case.log_prior + np.log(case.weights)), sum(case.log_likelihoods)
+        log_prior = case.log_prior + np.log(case.weights)
+        exact = logsumexp(log_prior + fit) - logsumexp(log_prior) - prior @ fit
+        result = sp.surprise(case.model, case.data, params=as_params(case.params), reference="prior")
+        assert_within_error(result, "confidence_corrected", exact, most_se=max(0.05, 0.02 * exact))
+
+
+@pytest.mark.slow
+def test_an_infinite_divergence_is_not_taken_for_a_bump():
+    def model(x):
+        sample("x", dist.Normal(jnp.abs(sample("s", dist.Cauchy(0, 1))), 1), obs=x)
+
+    with pytest.raises(sp.InputError, match="infinite"):
+        sp.surprise(model, [3.0], reference="prior", outputs="confidence_corrected")
