@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from surprise_ppl.drivers.trajectory import trajectory
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.results import load
-    from surprise_ppl.fitting.compare import compare
+    from surprise_ppl.fitting.compare import compare, select_models
     from surprise_ppl.fitting.fit import fit, fitted
     from surprise_ppl.fitting.model_checks import learning_rates, recover
+    from surprise_ppl.fitting.signals import cluster_test, pattern_averages, regress
     from surprise_ppl.fitting.simulate import simulate
     from surprise_ppl.sampling.beliefs import belief_draws, check_engine
     from surprise_ppl.sampling.nuts import DrawsWarning
@@ -34,6 +35,7 @@ _HOMES = {
     "Stream": "drivers.stream",
     "belief_draws": "sampling.beliefs",
     "check_engine": "sampling.beliefs",
+    "cluster_test": "fitting.signals",
     "compare": "fitting.compare",
     "fit": "fitting.fit",
     "fitted": "fitting.fit",
@@ -41,8 +43,11 @@ _HOMES = {
     "learning_rates": "fitting.model_checks",
     "load": "experiments.results",
     "observe": "drivers.observe",
+    "pattern_averages": "fitting.signals",
     "read_trials": "data",
     "recover": "fitting.model_checks",
+    "regress": "fitting.signals",
+    "select_models": "fitting.compare",
     "simulate": "fitting.simulate",
     "summarise": "drivers.summarise",
     "surprise": "sampling.surprise",
@@ -57,6 +62,7 @@ __all__ = [
     "Stream",
     "belief_draws",
     "check_engine",
+    "cluster_test",
     "compare",
     "engines",
     "fit",
@@ -66,11 +72,14 @@ __all__ = [
     "load",
     "observe",
     "observers",
+    "pattern_averages",
     "plot",
     "read_trials",
     "recover",
+    "regress",
     "responses",
     "rules",
+    "select_models",
     "simulate",
     "summarise",
     "surprise",

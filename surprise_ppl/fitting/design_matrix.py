@@ -20,7 +20,7 @@ type Pooling = Literal["hierarchical", "none", "complete"]
 type Effects = Mapping[str, str | Sequence[str]]
 
 SUBJECT = "subject"
-_WITHIN_A_SUBJECT = ("run", "session", "block")
+WITHIN_A_SUBJECT = ("run", "session", "block")
 _POOLINGS = ("hierarchical", "none", "complete")
 _MOST_LEVELS = 16
 
@@ -41,7 +41,7 @@ def with_subjects(dataset: xr.Dataset, by: str | None) -> xr.Dataset:
             )
     elif by:
         dims = dataset[RESPONSE].dims if RESPONSE in dataset else ()
-        if by != SUBJECT or set(dims) - {TRIAL, *_WITHIN_A_SUBJECT}:
+        if by != SUBJECT or set(dims) - {TRIAL, *WITHIN_A_SUBJECT}:
             raise InputError(
                 f"The data have no dimension {by!r}. Name the one that tells subjects apart as `by`, or give "
                 f"by=None for one subject. {suggest(by, [dim for dim in dataset.dims if dim != TRIAL])}"
@@ -264,7 +264,7 @@ class Design(NamedTuple):
         shape, absent = tuple(layout.sizes.values()), layout.padding.all(axis=1, keepdims=True)
         levels = [np.where(absent, np.nan, t.factor.of_sequence[:, None]) for t in self.rows if t.factor]
         for axis, dim in enumerate(layout.sizes):
-            if dim == layout.by or fold(dim) in (SUBJECT, *_WITHIN_A_SUBJECT):
+            if dim == layout.by or fold(dim) in (SUBJECT, *WITHIN_A_SUBJECT):
                 continue
             arrays = (
                 np.moveaxis(a.reshape(*shape, -1), axis, 0) for a in (~layout.padding, *stimuli, *levels)

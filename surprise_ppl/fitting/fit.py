@@ -4,6 +4,7 @@ A fit is an ArviZ DataTree. Its responses lie along one dimension, `observation`
 """
 
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -16,10 +17,11 @@ import xarray as xr
 
 from surprise_ppl import __version__
 from surprise_ppl.checks import ARGUMENT
+from surprise_ppl.data.cells import spell
 from surprise_ppl.drivers.batching.sinks import require_memory
 from surprise_ppl.drivers.parameters import fixed
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.design_matrix import Design, Effects, Pooling
+from surprise_ppl.fitting.design_matrix import Design, Effects, Layout, Pooling
 from surprise_ppl.fitting.likelihood import Behaviour
 from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule, rule_named
 from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values, check_tuning, sample
@@ -77,7 +79,8 @@ def fit(
 
     Returns:
         An ArviZ DataTree. Beside the usual groups it has `estimates`, `fixed`, `diagnostics` and perhaps
-        `held_out`. Each cause for doubt is a `DrawsWarning`, and is kept in `attrs["warnings"]`.
+        `held_out` and `laplace`. Each cause for doubt is a `DrawsWarning`, and is kept in
+        `attrs["warnings"]`.
     """
     ARGUMENT.one_of(("nuts", "map"), method=method)
     effort = Effort(draws, chains if method == "nuts" else 1, seed)
@@ -115,6 +118,8 @@ def fit(
                 break
         groups["posterior"] = posterior.named(values, effort.chains)
         groups |= _response_groups(posterior, values, effort.chains, effort.rng("predictive"))
+        if method == "map":
+            groups["laplace"] = posterior.log_weights(points, groups["log_likelihood"][RESPONSE].values[0])
         central = values.coefficients if method == "nuts" else posterior.peak.coefficients[None]
         groups |= {"estimates": posterior.estimates(central), "fixed": _fixed_group(behaviour.candidate)}
         groups["diagnostics"], doubts = posterior.diagnose(groups["posterior"], groups.get("sample_stats"))
@@ -211,6 +216,7 @@ def _attributes(behaviour: Behaviour) -> dict[str, Any]:
     """The digests let `compare` check that two fits are of the same data."""
     layout, observer = behaviour.layout, behaviour.observer
     given = layout.in_order(~np.isnan(behaviour.responses))
+    outcomes = observer.cells(observer.outcome)[0]
     return {
         **observer.attributes,
         "response": type(behaviour.candidate.response).__name__,
@@ -218,13 +224,26 @@ def _attributes(behaviour: Behaviour) -> dict[str, Any]:
         "response_decides_outcome": int(behaviour.needs_environment),
         "by": layout.by,
         "responses_digest": _digest(behaviour.responses[given], layout.subject_of[given[0]]),
-        "outcomes_digest": _digest(observer.cells(observer.outcome)[0][layout.in_order(~layout.padding)]),
+        "outcomes_digest": _digest(outcomes[layout.in_order(~layout.padding)]),
+        "responses_digest_by_id": _digest_by_id(layout, behaviour.responses, ~np.isnan(behaviour.responses)),
+        "outcomes_digest_by_id": _digest_by_id(layout, outcomes, ~layout.padding),
         "surprise_ppl_version": __version__,
     }
 
 
 def _digest(*arrays: np.ndarray) -> str:
     return hashlib.sha256(b"".join(np.nan_to_num(a, nan=np.inf).tobytes() for a in arrays)).hexdigest()
+
+
+def _digest_by_id(layout: Layout, cells: np.ndarray, chosen: np.ndarray) -> str:
+    """A digest that knows each sequence by its labels, and so does not depend on their order."""
+    labels = ([(dim, spell(label)) for label in layout.dataset[dim].values.tolist()] for dim in layout.sizes)
+    sequences = sorted(
+        (sorted(label), _digest(own[flags], np.flatnonzero(flags)))
+        for label, own, flags in zip(itertools.product(*labels), cells, chosen, strict=True)
+        if flags.any()
+    )
+    return hashlib.sha256(json.dumps(sequences).encode()).hexdigest()
 
 
 def require_fit(fit: Any, name: str = "The fit") -> None:

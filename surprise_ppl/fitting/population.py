@@ -248,11 +248,23 @@ class Laplace(NamedTuple):
 
     def transform(self, population: Population, point: Array) -> tuple[Array, Array, Array]:
         """Return the hyper vector, the coefficients, and the log prior density at a point."""
+        hyper, _, deviations, shared = self._parts(population, point)
+        return hyper, population.coefficients(hyper, deviations), shared - 0.5 * (deviations**2).sum()
+
+    def log_prior_ratios(self, population: Population, point: Array) -> tuple[Array, Array]:
+        """Return log(prior / unit Gaussian) at a point, as a shared term and a term for each subject."""
+        hyper, noise, deviations, shared = self._parts(population, point)
+        own = population.log_prior_ratio(population.coefficients(hyper, deviations))
+        return (
+            shared + 0.5 * (point[: len(hyper)] ** 2).sum(),
+            own + 0.5 * (noise**2 - deviations**2).sum(axis=1),
+        )
+
+    def _parts(self, population: Population, point: Array) -> tuple[Array, Array, Array, Array]:
         hyper = self.hyper + (self.hyper_factor * point[: len(self.hyper)]).sum(axis=-1)
         given = _Conditional.of(population, self.quadratic, hyper)
-        deviations = given.deviations(point[len(self.hyper) :].reshape(given.whitened_mean.shape))
-        log_prior = population.log_hyperprior(hyper) - 0.5 * (deviations**2).sum() + given.log_jacobian
-        return hyper, population.coefficients(hyper, deviations), log_prior
+        noise = point[len(self.hyper) :].reshape(given.whitened_mean.shape)
+        return hyper, noise, given.deviations(noise), population.log_hyperprior(hyper) + given.log_jacobian
 
 
 def positive(matrices: np.ndarray, floor: Any) -> np.ndarray:

@@ -166,6 +166,33 @@ class Posterior:
         results = in_threads(lambda item: np.asarray(run(item), dtype), items, "Scoring", progress)
         return np.concatenate(results)[:count]
 
+    def log_weights(self, points: np.ndarray, pointwise: np.ndarray) -> xr.Dataset:
+        """Return log(posterior / Laplace approximation) at each draw, for each subject's own marginal.
+
+        One weight for a whole draw would vary more with each subject added. So the other subjects' deviations
+        are integrated out by Laplace's method: they are taken at their peak, given the draw's shared values.
+        `pointwise` is the log-likelihood of the fitted responses, (draw, cell).
+        """
+        layout, laplace = self.layout, self.peak.laplace
+        cells = layout.in_order(self.behaviour.scored)
+        counted = np.asarray(self.likelihood.counted)[cells]
+        starts = np.searchsorted(layout.subject_of[cells[0][counted]], np.arange(len(layout.subjects)))
+
+        def ratios(points: np.ndarray, pointwise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            shared, own = jax.device_get(jitted(_log_prior_ratios)(laplace, self.population, points))
+            own = own + np.add.reduceat(pointwise, starts, axis=1, dtype=float)
+            return shared, np.nan_to_num(own, nan=-np.inf, neginf=-np.inf)
+
+        shared, own = ratios(points, pointwise)
+        weights = shared[:, None] + own
+        if len(laplace.hyper) and len(starts) > 1:
+            if self.size > len(laplace.hyper):
+                peaks = np.where(np.arange(self.size) < len(laplace.hyper), points, 0)
+                own = ratios(peaks, self.at_cells(self.transform(peaks), cells)[:, counted])[1]
+            weights += np.stack([np.delete(own, at, axis=1).sum(axis=1) for at in range(len(starts))], axis=1)
+        coords = {"chain": [0], "draw": np.arange(len(points)), layout.by: layout.subjects}
+        return xr.Dataset({"log_weight": ((*SAMPLE_DIMS, layout.by), weights[None])}, coords)
+
     def named(self, values: Values, chains: int) -> xr.Dataset:
         """Return draws of each parameter on its own scale, with its median, spread and effects."""
         design, layout, variables = self.design, self.layout, {}
@@ -314,6 +341,10 @@ def _natural(prior: Prior, standard: xr.DataArray) -> xr.DataArray:
 def _transform(laplace: Laplace, population: Population, points: Array) -> Any:
     # Draws go one at a time, since LAPACK would share a batch among threads that may all be waiting for it.
     return jax.lax.map(lambda point: laplace.transform(population, point)[:2], points)
+
+
+def _log_prior_ratios(laplace: Laplace, population: Population, points: Array) -> Any:
+    return jax.lax.map(lambda point: laplace.log_prior_ratios(population, point), points)
 
 
 def _coefficients(population: Population, hyper: Array, deviations: Array) -> Array:

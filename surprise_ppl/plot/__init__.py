@@ -7,6 +7,8 @@ from surprise_ppl.plot.fits import (
     plot_comparison,
     plot_fit,
     plot_learning_rates,
+    plot_model_selection,
+    plot_pattern_tree,
     plot_recovery,
     plot_responses,
 )
@@ -27,6 +29,8 @@ __all__ = [
     "plot_gaze_agreement",
     "plot_gaze_clips",
     "plot_learning_rates",
+    "plot_model_selection",
+    "plot_pattern_tree",
     "plot_recovery",
     "plot_responses",
     "plot_scores",

@@ -1,4 +1,4 @@
-"""Figures of fits, their comparison and recovery, simulated responses, and MCMC draws."""
+"""Figures of fits, their comparison and recovery, simulated responses, sequence effects and MCMC draws."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,10 +10,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.optimize import isotonic_regression
 
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.errors import InputError, suggest
+from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.plot.selection import WINDOW, first_sequence
 from surprise_ppl.plot.style import (
     COLOURS,
@@ -112,6 +113,71 @@ def plot_comparison(comparison: xr.Dataset, *, path: Destination = None) -> Figu
             axes.locator_params(axis="x", nbins=4)
             axes.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     return figure
+
+
+def plot_model_selection(selection: xr.Dataset, *, path: Destination = None) -> Figure:
+    """Which model each subject uses, how frequent each is, and how surely it is the most frequent.
+
+    `selection` is a result of `sp.compare` or `sp.select_models`.
+    """
+    if "subject_probability" not in selection:
+        raise InputError("Give a result of sp.compare, or of sp.select_models(comparison['subject_elpd']).")
+    shares = selection["subject_probability"]
+    _require_only(shares, shares.dims[:2])
+    (dim, by), rows = shares.dims, np.arange(len(shares))
+    order = np.lexsort((-shares.values.max(axis=0), shares.values.argmax(axis=0)))
+    with new_figure((9, 1.5 + 0.45 * len(rows)), path) as figure:
+        each, frequent, exceeds = figure.subplots(1, 3, sharey=True, width_ratios=(2, 1, 1))
+        image = each.imshow(shares[:, order], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        figure.colorbar(image, ax=each, ticks=(0, 0.5, 1), pad=0.02)
+        shown = np.arange(0, len(order), math.ceil(2 * len(order) / _MOST_LABELS))
+        each.set_xticks(shown, map(tick_label, shares[by].values[order][shown]), rotation=90, fontsize=7)
+        each.set_yticks(rows, map(tick_label, shares[dim].values))
+        each.set_xlabel(escaped(str(by)))
+        set_title(each, "probability of using each model")
+        frequent.barh(rows, selection["frequency"], 0.6, xerr=selection["frequency_sd"], color=COLOURS[5])
+        frequent.set_xlabel("expected frequency ±1 sd")
+        exceeds.barh(rows, selection["protected_exceedance"], 0.6, color=COLOURS[5])
+        exceeds.set_xlabel("protected exceedance")
+        set_title(exceeds, f"omnibus risk {selection['omnibus_risk'].item():.2g}")
+        for axes in (frequent, exceeds):
+            axes.axvline(1 / len(rows), color=GREY, linewidth=0.8, linestyle="--")
+            axes.set_xlim(0, 1)
+    return figure
+
+
+def plot_pattern_tree(averages: xr.Dataset, *, path: Destination = None) -> Figure:
+    """Squires's tree of `sp.pattern_averages`, averaged over subjects. Each branch adds an earlier trial."""
+    means = averages["mean"]
+    means = means.mean(by) if (by := averages.attrs.get("by")) in means.dims else means
+    _require_only(means, ["pattern"])
+    heights = means.to_series().dropna().to_dict()
+    longest = max(map(len, heights), default=1)
+    # The longest patterns' labels are moved apart, so that none hides another.
+    leaves = sorted((pattern for pattern in heights if len(pattern) == longest), key=heights.__getitem__)
+    ends = np.array([heights[leaf] for leaf in leaves])
+    room = np.arange(len(leaves)) * np.ptp([*heights.values()] or [0]) / max(40, len(leaves))
+    places = dict(zip(leaves, isotonic_regression(ends - room).x + room if leaves else [], strict=True))
+    with new_figure((1.5 + longest, max(4.5, 0.11 * len(leaves))), path) as figure:
+        axes = figure.subplots()
+        for pattern, height in heights.items():
+            length, colour = len(pattern), COLOURS[pattern[0] == "B"]
+            if pattern[1:] in heights:
+                axes.plot([length - 1, length], [heights[pattern[1:]], height], color=colour, linewidth=0.9)
+            axes.plot(length, height, "o", color=colour, markersize=3)
+            if pattern in places:
+                axes.text(length + 0.06, places[pattern], pattern, fontsize=6.5, va="center")
+            else:
+                axes.annotate(pattern, (length, height), (-10, 4), textcoords="offset points", fontsize=6.5)
+        axes.set(xticks=range(1, longest + 1), xlim=(0.7, longest + 0.6), xlabel="trials in the pattern")
+        axes.set_ylabel(escaped(averages.attrs.get("signal", "mean")))
+        set_title(axes, "the last letter is the present trial; A is its outcome, and B another")
+    return figure
+
+
+def _require_only(array: xr.DataArray, dims: Sequence[Hashable]) -> None:
+    if others := [dim for dim in array.dims if dim not in dims]:
+        raise InputError(f"One figure can't show {listed(others)}. Select or average along each first.")
 
 
 def plot_recovery(recovery: xr.Dataset, *, path: Destination = None) -> Figure:

@@ -38,6 +38,9 @@ def test_compare_and_recover(run):
     run("job=compare 'job.models=[smile,delta,{rule:delta,name:late,response:{timing:after}}]'", figures=True)
     assert sp.load("r")["winner"].values.tolist() == ["Delta"] * 5
     assert pd.read_table("r/summary.tsv")["model"][0] == "Delta"
+    assert (
+        pd.read_table("r/summary.tsv")["frequency"].idxmax() == 0 and Path("r/model_selection.png").exists()
+    )
     run("job=fit rule=delta 'rule.rate=Beta(2,3)' hydra.run.dir=f")
     run("job=recover job.models=[delta,smile] job.truth.Delta=f hydra.run.dir=s", figures=True)
     recovery = sp.load("s")

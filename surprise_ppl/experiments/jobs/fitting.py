@@ -33,6 +33,9 @@ from surprise_ppl.responses import Choice, Estimate
 from surprise_ppl.sampling.nuts import DrawsWarning, voiced
 
 _PRINTED = ("elpd", "difference", "difference_se", "subjects_won", "pareto_k", "held_out_difference", "r_hat")
+_SELECTION = (
+    "Most frequent: {model}, in {frequency:.0%} of the population; protected exceedance {exceeds:.3f}."
+)
 _RESPONSES = {"estimate": responses.Estimate, "choice": responses.Choice, "linear": responses.Linear}
 _PEOPLE = "people"
 
@@ -129,12 +132,18 @@ def run_compare(
     tables["subjects.tsv"] = subjects.reset_index()
     for file, parts in (("estimates.tsv", estimates), ("parameters.tsv", parameters)):
         tables[file] = pd.concat(parts, names=[MODEL]).reset_index(MODEL)
+    top = summary.loc[summary["frequency"].idxmax()]
+    note = _SELECTION.format(model=top.name, frequency=top["frequency"], exceeds=top["protected_exceedance"])
     return Outcome(
         comparison,
         summary.reset_index(names=MODEL),
         shown.reset_index(names=MODEL),
-        [],
-        {"comparison.png": lambda path: plot.plot_comparison(comparison, path=path), **figures},
+        [note] if len(subjects) > 1 else [],
+        {
+            "comparison.png": lambda path: plot.plot_comparison(comparison, path=path),
+            "model_selection.png": lambda path: plot.plot_model_selection(comparison, path=path),
+            **figures,
+        },
         tables,
     )
 
