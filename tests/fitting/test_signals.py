@@ -198,3 +198,15 @@ def test_averages_by_pattern(outcome, tmp_path):
     figure = sp.plot.plot_pattern_tree(averages, path=tmp_path / "tree.png")
     branches = [line.get_ydata() for line in figure.axes[0].lines if len(line.get_ydata()) == 2]
     assert_allclose(branches, averages["mean"].mean("subject").values[[[0, 1], [0, 2]]])
+
+
+def test_one_subjects_time_frequency_epochs():
+    result = study()[0].sel(subject="02")
+    values = np.random.default_rng(0).normal(size=(40, 3, 100))
+    with mne.use_log_level("error"):
+        epochs = mne.EpochsArray(values, mne.create_info(NAMES, 100.0, "eeg")).drop([3])
+        power = epochs.compute_tfr("morlet", [20.0, 30.0], n_cycles=2, decim=25)
+        power.info["bads"] = ["Fz"]
+        found = sp.regress(result, power, "shannon").slope.sel(output="shannon", channel="Pz", frequency=30.0)
+    line = stats.linregress(np.delete(result.shannon.values.ravel(), 3), power.data[:, 2, 1, 2])
+    assert_allclose(found[2], line.slope)
