@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from surprise_ppl.engines.interface import Blend, Forgetting
     from surprise_ppl.errors import InputError
     from surprise_ppl.experiments.results import load
-    from surprise_ppl.fitting.compare import compare
+    from surprise_ppl.fitting.compare import compare, select_models
     from surprise_ppl.fitting.fit import fit, fitted
     from surprise_ppl.fitting.model_checks import learning_rates, recover
+    from surprise_ppl.fitting.signals import cluster_test, pattern_averages, regress
     from surprise_ppl.fitting.simulate import simulate
     from surprise_ppl.learner import Learner, Parameter, between
     from surprise_ppl.measures import Beliefs, measure
@@ -45,6 +46,7 @@ _HOMES = {
     "Stream": "drivers.stream",
     "belief_draws": "sampling.beliefs",
     "check_engine": "sampling.beliefs",
+    "cluster_test": "fitting.signals",
     "compare": "fitting.compare",
     "fit": "fitting.fit",
     "fitted": "fitting.fit",
@@ -52,8 +54,11 @@ _HOMES = {
     "learning_rates": "fitting.model_checks",
     "load": "experiments.results",
     "observe": "drivers.observe",
+    "pattern_averages": "fitting.signals",
     "read_trials": "data",
     "recover": "fitting.model_checks",
+    "regress": "fitting.signals",
+    "select_models": "fitting.compare",
     "simulate": "fitting.simulate",
     "surprise": "sampling.surprise",
     "summarise": "drivers.observe",
@@ -75,6 +80,7 @@ __all__ = [
     "belief_draws",
     "between",
     "check_engine",
+    "cluster_test",
     "compare",
     "engines",
     "fit",
@@ -85,11 +91,14 @@ __all__ = [
     "measure",
     "observe",
     "observers",
+    "pattern_averages",
     "plot",
     "read_trials",
     "recover",
+    "regress",
     "responses",
     "rules",
+    "select_models",
     "simulate",
     "summarise",
     "surprise",

@@ -33,7 +33,7 @@ def outcomes(seed, trials=10):
 
 
 def brute_force(x, powers, forgetting=lambda t, state: (1, 0), state=None):
-    """`powers(t, shannon, sd, state)` gives the powers of the belief, the prior and the likelihood, and a state."""
+    """`powers(t, shannon, sd, state)` gives the powers of belief, prior and likelihood, and a state."""
 
     def normalised(log_density):
         return log_density - special.logsumexp(log_density) - np.log(STEP)
