@@ -26,18 +26,19 @@ _ONE_PEAK_FAMILIES = {
     *("LeftTruncatedDistribution", "RightTruncatedDistribution", "TwoSidedTruncatedDistribution"),
 }
 _SUMS = {*MOVED_OPERANDS, "add", "sub", "neg", "reduce_sum", "cumsum", "convert_element_type"}
-_MONOTONIC = {
-    *(*_SUMS, "mul", "div", "dot_general", "cholesky", "max", "min", "sqrt", "rsqrt"),
-    *("exp", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc"),
-}
+_PRODUCTS = {*_SUMS, "mul", "div", "dot_general", "cholesky", "sqrt", "rsqrt"}
+_MONOTONIC = {*_PRODUCTS, "max", "min", "exp", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc"}
 _MONOTONIC_CALLS = ("logaddexp", "relu", "logit", "log_ndtr")
 _SHARP = 1e3  # A threshold has no natural unit, so a start lands very near to it.
 TETHER = 10.0  # A guide may move a start by about this many of the prior's widths.
 WHOLE = -1  # In place of an element's index, this follows all of a guide's elements at once.
 
 
-def may_hide_peaks(program: Program) -> bool:
-    """Whether the model is more than one-peak families whose parameters are monotonic in each latent."""
+def may_hide_peaks(program: Program, any_link: bool = False) -> bool:
+    """Whether the model is more than one-peak families whose parameters are monotonic in each latent.
+
+    With `any_link`, a monotonic link counts too, since it can put a peak between two flat stretches.
+    """
     has_hypotheses = any(site.is_discrete for site in program.latents)
     if has_hypotheses or any(site.label not in _ONE_PEAK_FAMILIES for site in program.sites):
         return True
@@ -50,7 +51,8 @@ def may_hide_peaks(program: Program) -> bool:
         uses_twice = sum(len(forms[slot].sites) for slot in step.inputs if slot in forms) > len(form.sites)
         if uses_twice and step.name not in MOVED_OPERANDS:
             return True
-        if not (step.name in _MONOTONIC or step.called(_MONOTONIC_CALLS) or _is_scale_power(program, step)):
+        is_link = step.name in _MONOTONIC or step.called(_MONOTONIC_CALLS)
+        if not (step.name in _PRODUCTS or _is_scale_power(program, step) or (is_link and not any_link)):
             return True
     return False
 

@@ -34,6 +34,7 @@ from surprise_ppl.engines.nodes.filtering import NodeEngine, NodeFilter, Placeme
 from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, log_zero
 from surprise_ppl.engines.predictive import possible_outcomes, supposing
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.guides import may_hide_peaks
 from surprise_ppl.model.trial import Fault, Trial
 from surprise_ppl.numerics.arrays import total
 
@@ -78,6 +79,11 @@ def grid_obstacle(space: Space, settings: Grid) -> str | None:
     )
 
 
+def _needs_ceilings(space: Space) -> bool:
+    """Whether the nodes' own values might not show every peak."""
+    return bool(space.extents) and may_hide_peaks(space.program, any_link=True)
+
+
 def _boxes(space: Space, settings: Grid) -> int:
     each = settings.boxes if settings.boxes and space.extents else _BOXES[len(space.extents)]
     return each * math.prod(space.choices)
@@ -98,8 +104,10 @@ class GridEngine(NodeEngine):
 
     def stronger(self) -> Engine | None:
         dimensions = len(self.space.extents)
-        larger = replace(self.settings, boxes=4 * (self.settings.boxes or _BOXES[dimensions]))
-        may_grow = self.settings.boxes is None or (self.grown and larger.boxes <= _MOST_BOXES[dimensions])  # type: ignore[operator]
+        boxes = 4 * (self.settings.boxes or _BOXES[dimensions])
+        # Only a model with many peaks can need to grow more than once.
+        grows_again = self.grown and _needs_ceilings(self.space) and boxes <= _MOST_BOXES[dimensions]
+        larger, may_grow = replace(self.settings, boxes=boxes), self.settings.boxes is None or grows_again
         if may_grow and not grid_obstacle(self.space, larger):
             return replace(self, settings=larger, grown=True)
         return self.fallback
@@ -189,19 +197,15 @@ def assess(
         log_density, ceiling = (jnp.where(counts, part, -jnp.inf) for part in parts)
         return Suspect(log_density, ceiling, nodes.log_prior * (not flat))
 
-    suspects = [suspect(density, ~runs_off) for density, runs_off in beyond.items()]
-    if blend is not POSTERIOR:
-        suspects.append(suspect(blend, settled))
-    assert conditioning.before.ceilings
-    steepness = jnp.maximum(steepness, conditioning.before.ceilings.steepness[..., 0])
-    hidden = hidden_mass(conditioning.space, mesh, nodes.position, nodes.log_volume, suspects, steepness)
-    return Assessment(
-        jnp.maximum(jnp.maximum(first_error, error), hidden),
-        first_massive | massive,
-        out_of_reach,
-        improper,
-        divergent,
-    )
+    if ceilings := conditioning.before.ceilings:
+        suspects = [suspect(density, ~runs_off) for density, runs_off in beyond.items()]
+        if blend is not POSTERIOR:
+            suspects.append(suspect(blend, settled))
+        steepness = jnp.maximum(steepness, ceilings.steepness[..., 0])
+        hidden = hidden_mass(conditioning.space, mesh, nodes.position, nodes.log_volume, suspects, steepness)
+        error = jnp.maximum(error, hidden)
+    error = jnp.maximum(first_error, error)
+    return Assessment(error, first_massive | massive, out_of_reach, improper, divergent)
 
 
 def _predictive_integrands(conditioning: NodeConditioning, blend: Blend) -> Array:
@@ -277,11 +281,19 @@ class GridFilter(NodeFilter):
         nodes = self._nodes(mesh, jnp.arange(self.boxes))
         history = self.empty_history(1, self.needs.capacity if space.extents else 1)
         belief = NodeBelief(nodes, nodes.log_prior, history, mesh)
-        return with_stale_ceilings(belief) if space.extents else belief
+        return self._with_stale_ceilings(belief)
 
     def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array] | None:
         found = super().resumed(leaves)
-        return found and (with_stale_ceilings(found[0]), found[1])
+        return found and (self._with_stale_ceilings(found[0]), found[1])
+
+    def _with_stale_ceilings(self, belief: NodeBelief) -> NodeBelief:
+        """The belief with room for ceilings, which its next trial will compute, if the model needs them."""
+        if not _needs_ceilings(self.space):
+            return belief
+        mesh = belief.layout
+        ceilings = Ceilings(belief.log_density, belief.nodes.log_prior, jnp.zeros_like(mesh.low)[..., None])
+        return belief._replace(layout=mesh._replace(stale=mesh.used), ceilings=lax.stop_gradient(ceilings))
 
     def _nodes(self, mesh: Mesh, boxes: Array) -> Nodes:
         position, log_weight, rim = mesh.nodes(self.space, self.order, boxes)
@@ -344,8 +356,12 @@ class GridFilter(NodeFilter):
     ) -> tuple[Assessment, Array]:
         """The mesh's errors, and the ceiling of the trial's likelihood on it."""
         nodes, mesh = belief.nodes, belief.layout
-        likelihood = bounded(self.space, trial, self.space.program.observed, nodes.position)
-        log_likelihood, ceiling = (jnp.where(trial.observed, part[0], 0) for part in likelihood[:2])
+        if belief.ceilings:
+            *bounds, steepness = bounded(self.space, trial, self.space.program.observed, nodes.position)
+            log_likelihood, ceiling = (jnp.where(trial.observed, part[0], 0) for part in bounds)
+        else:
+            log_likelihood = ceiling = self.space.log_likelihood(trial, nodes.position)[0]
+            steepness = mesh.width
         # Where the model overflows to NaN the mesh closes in on a cliff, which is a rim like any other.
         narrowest = mesh.width.min(axis=0)[:, None]
         cliff = jnp.isnan(log_likelihood).any(axis=0) & (narrowest < _SLIVER)
@@ -361,9 +377,7 @@ class GridFilter(NodeFilter):
             )
         ]
         blend = learn(self, conditioning)
-        return assess(
-            conditioning, blend, values, likelihood.steepness, self.needs, self.order, tolerance
-        ), ceiling
+        return assess(conditioning, blend, values, steepness, self.needs, self.order, tolerance), ceiling
 
     def _coarsened(self, old: Mesh, massive: Array) -> Mesh:
         """The least mesh that is nearly as fine as the old one wherever that mattered."""
@@ -380,15 +394,23 @@ class GridFilter(NodeFilter):
     def _evaluated(self, belief: NodeBelief) -> NodeBelief:
         """Only new boxes replay the history. The others have accumulated it."""
         mesh, at_once = belief.layout, max(2, _NODES_AT_ONCE // len(belief.log_density))
-        replay = replace(self.replay(belief.history), space=CeilingSpace(self.space.program))
+        replay = self.replay(belief.history)
+
+        def densities(position: Array) -> tuple[Array, Ceilings | None]:
+            if not belief.ceilings:
+                return replay.log_belief(position), None
+            prior = bounded(self.space, self.settings, self.space.prior_sites, position)
+            both = replace(replay, space=CeilingSpace(self.space.program)).log_belief(
+                position.repeat(2, axis=-1)
+            )
+            value, ceiling = jnp.split(both, 2, axis=-1)
+            return value, Ceilings(ceiling, floored(prior.ceiling[0]), prior.steepness[..., None])
 
         def evaluate(state: tuple[Any, Array]) -> tuple[Any, Array]:
             held, stale = state
             (boxes,) = jnp.nonzero(stale, size=at_once, fill_value=jnp.argmax(stale))
             fresh = self._nodes(mesh, boxes)
-            prior = bounded(self.space, self.settings, self.space.prior_sites, fresh.position)
-            value, ceiling = jnp.split(replay.log_belief(fresh.position.repeat(2, axis=-1)), 2, axis=-1)
-            new = fresh, value, Ceilings(ceiling, floored(prior.ceiling[0]), prior.steepness[..., None])
+            new = fresh, *densities(fresh.position)
             held = jax.tree.map(lambda old, part: old.at[..., boxes, :].set(part), held, new)
             return held, stale.at[boxes].set(False)
 
@@ -398,10 +420,3 @@ class GridFilter(NodeFilter):
             log_volume=jnp.where(mesh.used[:, None], nodes.log_volume, log_zero(log_density))
         )
         return NodeBelief(nodes, log_density, belief.history, mesh._replace(stale=stale), ceilings)
-
-
-def with_stale_ceilings(belief: NodeBelief) -> NodeBelief:
-    """The belief with room for ceilings, which its next trial will compute."""
-    mesh = belief.layout
-    ceilings = Ceilings(belief.log_density, belief.nodes.log_prior, jnp.zeros_like(mesh.low)[..., None])
-    return belief._replace(layout=mesh._replace(stale=mesh.used), ceilings=jax.lax.stop_gradient(ceilings))
