@@ -363,6 +363,15 @@ class BayesianPlan(Plan):
         return [*available_measures(self.program.latents)]
 
     @property
+    def before_outcome(self) -> dict[str, list[str]]:
+        summaries: dict[str, list[str]] = {name: [] for name in self.available if name.endswith("_before")}
+        return {"prediction": self.program.arguments_of(self.program.observed), **summaries}
+
+    @property
+    def drifts(self) -> bool:
+        return self.needs.asks(LEAK, MIX)
+
+    @property
     def attributes(self) -> dict[str, str]:
         return {
             "engine": self.engine.name,

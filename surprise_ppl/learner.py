@@ -59,14 +59,15 @@ class Learner(Parameterised):
         """Return the state before the first trial: an array, or any pytree of arrays."""
         raise InputError(f"The learner {type(self).__name__} must define `init`.")
 
-    def predict(self, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Mapping[str, Any]]:
+    def predict(self, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return the state and a dict of outputs before the outcome. It runs on missing trials too."""
         return state, {}
 
-    def update(self, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Mapping[str, Any]]:
+    def update(self, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return the state and a dict of outputs after the outcome, which is the next argument.
 
         It counts only on trials whose outcome was observed. On the others its outputs are NaN.
+        A third value may map messages to conditions. The run stops, with its message, where one is true.
         """
         raise InputError(f"The learner {type(self).__name__} must define `update`.")
 
@@ -108,6 +109,20 @@ def requirement(part: Parameterised, name: str) -> str:
 def with_parameters[Part: Parameterised](part: Part, values: Mapping[str, Any]) -> Part:
     """A copy with these values, which are not checked, since they may be traced."""
     return _unchecked(type(part), options(part) | dict(values))
+
+
+def with_fields[Part: Parameterised](part: Part, values: Mapping[str, Any]) -> Part:
+    """A checked copy, with those of the values that name its fields."""
+    own = {field.name: values[field.name] for field in _fields(part) if field.name in values}
+    return dataclasses.replace(part, **own) if own else part  # type: ignore[type-var]
+
+
+def fold_params(model: Any, params: Any) -> tuple[Any, Any]:
+    """Move into a learner the entries of `params` that name its fields. A model keeps them all."""
+    if not (isinstance(model, Learner) and isinstance(params, Mapping)):
+        return model, params
+    fields = {field.name for field in _fields(model)}
+    return with_fields(model, params), {name: value for name, value in params.items() if name not in fields}
 
 
 def _unchecked[Part](kind: type[Part], values: Mapping[str, Any]) -> Part:

@@ -43,6 +43,8 @@ type Outputs = Sequence[str | MeasureFunction]
 
 ERROR_SUFFIX, SAMPLE_SIZE, CLASS = "_se", "ess", "class"
 OBSERVED = "<observed>"  # Among the outputs of `update`, where the trial's outcome was observed.
+AFTER = "_after"  # An output of `predict`, as it would be if the trial came again after its outcome.
+LEARNER = "learner"  # This stands for the engine of an `sp.Learner`, which has none.
 _SAME = 1e-13  # Two states that differ by this share of their size differ by rounding.
 
 
@@ -144,6 +146,16 @@ class Plan:
     def available(self) -> list[str]:
         """The names of all the outputs that could be asked for."""
         raise NotImplementedError
+
+    @property
+    def before_outcome(self) -> dict[str, list[str]]:
+        """The available outputs that are known before the outcome, with the arguments that each reads."""
+        raise NotImplementedError
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the summaries of a belief change between one trial's outcome and the next trial."""
+        return False
 
     @property
     def attributes(self) -> dict[str, str]:
@@ -266,12 +278,20 @@ def absent_while_moving(
     return [(Fault(cause, (name,)), inputs.unusable([name])) for name in function.arguments(part)]
 
 
+class _Returned(NamedTuple):
+    """What a learner's `predict` or `update` returns."""
+
+    state: Any
+    outputs: Mapping[str, Any]
+    faults: Mapping[str, Any]  # Each message has the condition under which it is raised.
+
+
 @dataclass(frozen=True)
 class LearnerPlan(Plan):
     name: str
     outcome: str
     initial: Function
-    steps: Function  # Its result is the (state, outputs) of `predict`, and then those of `update`.
+    steps: Function  # Its result is what `predict` returned, and then what `update` did.
     state_types: tuple[Any, Any]  # The leaves and the structure.
 
     @classmethod
@@ -290,7 +310,7 @@ class LearnerPlan(Plan):
         def call(ask: Ask, method: str, *state: Any) -> Any:
             traced = with_parameters(learner, {one: names.parameter(ask, one) for one in names.parameters})
             result = names.call(ask, getattr(traced, method), *state)
-            return _state_and_outputs(result, f"{name}.{method}") if state else result
+            return _returned(result, f"{name}.{method}") if state else result
 
         def trace_steps(types: Any) -> tuple[Function, list[Any]]:
             def both(ask: Ask) -> list[Any]:
@@ -298,28 +318,31 @@ class LearnerPlan(Plan):
 
             offers = {one: offer for one, offer in names.offers.items() if one in taken}
             steps = trace_function(both, offers, f"The learner {name}")
-            return steps, [state for state, _ in steps.result]
+            return steps, [returned.state for returned in steps.result]
 
         taken = learner_arguments(learner)
         initial = trace_function(
             lambda ask: call(ask, "init"), names.offers_for(learner.init), f"{name}.init"
         )
         steps, types = with_state_types(initial.result, trace_steps, f"The learner {name}")
-        (_, before), (_, after) = steps.result
+        before, after = (returned.outputs for returned in steps.result)
         if twice := before.keys() & after.keys():
             raise InputError(
                 f"{name} gives {listed(sorted(twice))} in both `predict` and `update`. Rename one."
             )
-        if not (own := before | after):
+        if not (before or after):
             raise InputError(f"The learner {name} gives no outputs. Return some from `predict` or `update`.")
+        own = _available(steps)
 
         def type_of(query: Query) -> Any:
             if query.name != "output":
                 raise InputError(f"The learner {name} holds no beliefs to query. Use its outputs.")
             return real(*own[query.about[0]].shape)
 
-        available = {one: measures.primitive(_described(one, name), "output", one) for one in own}
-        functions = named_functions(outputs or [*available], available)
+        described = {one + AFTER: _described(one, f"as {name} would give it next") for one in before}
+        described |= {one: _described(one, f"as {name} gives it") for one in (*before, *after)}
+        available = {one: measures.primitive(described[one], "output", one) for one in own}
+        functions = named_functions(outputs or [*before, *after], available)
         names = replace(names, outputs=functions | available, type_of=type_of)
         traced = tuple(Measure.of(one, function, names, units) for one, function in functions.items())
         leaves, structure = jax.tree.flatten(types)
@@ -342,11 +365,16 @@ class LearnerPlan(Plan):
 
     @property
     def available(self) -> list[str]:
-        return [name for _, outputs in self.steps.result for name in outputs]
+        return [*_available(self.steps)]
+
+    @property
+    def before_outcome(self) -> dict[str, list[str]]:
+        read = {name: self.steps.arguments(value) for name, value in self.steps.result[0].outputs.items()}
+        return {name: arguments for name, arguments in read.items() if self.outcome not in arguments}
 
     @property
     def attributes(self) -> dict[str, str]:
-        return {"engine": "learner", "engine_reason": f"{self.name} keeps its own state", "latent_sites": ""}
+        return {"engine": LEARNER, "engine_reason": f"{self.name} keeps its own state", "latent_sites": ""}
 
     @cached_property
     def cost(self) -> Cost:
@@ -354,19 +382,29 @@ class LearnerPlan(Plan):
         return Cost(held=held, read=sum(math.prod(measure.shape) for measure in self.measures), forgets=True)
 
 
-def _described(output: str, learner: str) -> Description:
+def _available(steps: Function) -> dict[str, Any]:
+    """The traced value that each of a learner's outputs has the shape of."""
+    before, after = (returned.outputs for returned in steps.result)
+    own = {**before, **after}
+    return own | {name + AFTER: value for name, value in before.items() if name + AFTER not in own}
+
+
+def _described(output: str, source: str) -> Description:
     """An output that has a measure's name has that measure's units, so surprise is returned in nats."""
     known = measures.available_measures(()).get(output)
-    return Description(
-        f"{output}, as {learner} gives it", measures.description_of(known).units if known else ""
-    )
+    return Description(f"{output}, {source}", measures.description_of(known).units if known else "")
 
 
-def _state_and_outputs(result: Any, method: str) -> tuple[Any, OrderedDict[str, Array]]:
-    valid = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-    if not (valid and all(isinstance(name, str) for name in result[1])):
+def _returned(result: Any, method: str) -> _Returned:
+    dicts = result[1:] if isinstance(result, tuple) and len(result) in (2, 3) else [None]
+    if not all(isinstance(one, Mapping) and all(isinstance(name, str) for name in one) for one in dicts):
         raise InputError(f"{method} must return the state and a dict of outputs, as in `return state, {{}}`.")
-    return result[0], OrderedDict((name, jnp.asarray(value, float)) for name, value in result[1].items())
+    state, outputs, faults, *_ = *result, {}
+    return _Returned(
+        state,
+        OrderedDict((name, jnp.asarray(value, float)) for name, value in outputs.items()),
+        OrderedDict((message, jnp.any(jnp.asarray(flags))) for message, flags in faults.items()),
+    )
 
 
 class _Batched:
@@ -381,13 +419,17 @@ class _Batched:
             self._setup.parameters[query.about[0]] if query.name == PARAMETER else others(query)
         )
 
-    def _run(self, function: Function, part: Any, state: State, arguments: Mapping[str, Array]) -> Any:
-        new, outputs = function.evaluate(part, arguments, self._answers(lambda _: state))
-        return conformed(new, self._types, self._setup.size), outputs
+    def _run(self, function: Function, part: Any, state: State, arguments: Mapping[str, Array]) -> Step:
+        new, outputs, faults = function.evaluate(part, arguments, self._answers(lambda _: state))
+        findings = [
+            (Fault(message.rstrip("."), tuple(function.arguments(part.faults[message]))), flags)
+            for message, flags in faults.items()
+        ]
+        return Step(conformed(new, self._types, self._setup.size), outputs, findings)
 
     def init(self) -> Step:
         function, arguments = self._plan.initial, self._setup.arguments
-        state, _ = self._run(function, (function.result, {}), None, arguments)
+        state = self._run(function, _Returned(function.result, {}, {}), None, arguments).state
         gaps = [
             (Fault("An argument of `init` can't be NaN", (name,)), function.read(arguments).lacks([name]))
             for name in self._plan.initial_arguments
@@ -396,30 +438,40 @@ class _Batched:
 
     def predict(self, state: State, arguments: Mapping[str, Array]) -> Step:
         steps, part = self._plan.steps, self._plan.steps.result[0]
-        predicted, outputs = self._run(steps, part, state, arguments)
-        findings = absent_while_moving(steps, part[0], arguments, "`predict` changes the state and")
-        return Step(predicted, outputs, [*findings, self._breakdown(state, predicted)])
+        predicted, outputs, faults = self._run(steps, part, state, arguments)
+        findings = absent_while_moving(steps, part.state, arguments, "`predict` changes the state and")
+        faults = [(fault, flag & ~steps.read(arguments).lacks(fault.arguments)) for fault, flag in faults]
+        return Step(predicted, outputs, [*findings, *faults, self._breakdown(state, predicted)])
 
     def update(self, predicted: Step, arguments: Mapping[str, Array]) -> Step:
         plan, inputs = self._plan, self._plan.steps.read(arguments)
-        (_, before), part = plan.steps.result
+        first, part = plan.steps.result
         gaps = flatten(jnp.isnan(arguments[plan.outcome]))
         observed = ~gaps.all(axis=0) & ~inputs.lacks(inputs.arguments.keys() & {PREVIOUS})
-        state, after = self._run(plan.steps, part, predicted.state, arguments)
+        state, after, faults = self._run(plan.steps, part, predicted.state, arguments)
         state = select(observed, state, predicted.state)
 
-        def undefined(query: Query) -> Array:
-            (name,) = query.about
-            return inputs.unusable(plan.steps.arguments(before[name])) if name in before else ~observed
-
         own = predicted.outputs | after
-        outputs, found = plan.measured(
-            arguments, self._answers(lambda q: own[q.about[0]]), undefined, observed
-        )
+        again = {**arguments, PREVIOUS: arguments[plan.outcome]} if plan.previous_of else arguments
+
+        def answer(query: Query) -> Array:
+            if (name := query.about[0]) in own:
+                return own[name]
+            value = first.outputs[name.removesuffix(AFTER)]
+            return plan.steps.evaluate(value, again, self._answers(lambda _: state))
+
+        def undefined(query: Query) -> Array:
+            if (name := query.about[0]) in after:
+                return ~observed
+            given, name = (arguments, name) if name in own else (again, name.removesuffix(AFTER))
+            return plan.steps.read(given).unusable(plan.steps.arguments(first.outputs[name]))
+
+        outputs, found = plan.measured(arguments, self._answers(answer), undefined, observed)
         findings = [
             (Fault("The outcome must be NaN as a whole or not at all", (plan.outcome,)), gaps.any(axis=0)),
             *((Fault(ONLY_OBSERVATION, (name,)), inputs.lacks([name])) for name in _others(plan)),
             *plan.steps.findings(arguments),
+            *faults,
             self._breakdown(predicted.state, state),
         ]
         return Step(state, outputs, [*((fault, flag & observed) for fault, flag in findings), *found])

@@ -106,6 +106,39 @@ def test_a_stream_is_saved_and_resumed(tmp_path):
         sp.Stream.load(path, Values(0.5), outputs=[doubled])
 
 
+def test_predictions_after_the_outcome_and_params_that_replace_fields():
+    data = bandit(3)
+    prediction, error = by_loop(**data, rate=0.4, decay=0.1)
+    result = sp.observe(Values(0.9, 0.1), data, params={"rate": 0.4}, outputs="prediction_after")
+    assert_allclose(result["prediction_after"], 0.9 * (prediction + 0.4 * np.nan_to_num(error)))
+
+
+def test_a_learner_stops_with_its_own_reason():
+    class Positive(sp.Learner):
+        def init(self):
+            return 0.0
+
+        def update(self, total, x):
+            return total + x, {"total": total}, {"The total fell below 0": total + x < 0}
+
+    with pytest.raises(sp.InputError, match=r"The total fell below 0\. Found x = -3 at trial 2"):
+        sp.observe(Positive(), [2, np.nan, -3, -4])
+
+
+def test_a_learners_result_and_a_measure_are_plotted_and_written_as_events(tmp_path):
+    data = pd.DataFrame(bandit(4)).assign(onset=2.0 * np.arange(30), duration=1.0)
+    result = sp.observe(Values([0.2, 0.7]), data, outputs=["prediction", "values", doubled])
+    figure = sp.plot.plot_trials(result, path=tmp_path / "trials.png")
+    assert [axes.get_ylabel() for axes in figure.axes] == ["x", "values", "doubled"]
+    assert figure.axes[0].get_title("left").startswith("Values(rate swept")
+    sp.write_events(result[["doubled"]].sel(rate=0.7), tmp_path / "events.tsv")
+    written = pd.read_csv(tmp_path / "events.tsv", sep="\t")
+    assert_allclose(written["doubled"], 2 * by_loop(data["x"], data["arm"], 0.7)[1])
+    sidecar = (tmp_path / "events.json").read_text()
+    assert '"rate": 0.7' in sidecar
+    assert "doubled(prediction_error)" in sidecar
+
+
 def test_a_state_may_start_as_integers_and_hold_anything():
     @dataclass(frozen=True)
     class Mean(sp.Learner):

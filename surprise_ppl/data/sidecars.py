@@ -140,9 +140,8 @@ def _strict(value: Any) -> Any:
 def model_of(result: xr.Dataset, position: Mapping[str, int]) -> dict[str, Any]:
     """`position` is the file's place along each dimension that tells sequences apart."""
     rule, _, settings = result.attrs["rule"].removesuffix(")").partition("(")
-    of_rule = {
-        name: _value(result, "rule", name, text, position) for name, text in _SETTING.findall(settings)
-    }
+    owner = "learner" if result.attrs.get("engine") == "learner" else "rule"
+    of_rule = {name: _value(result, owner, name, text, position) for name, text in _SETTING.findall(settings)}
     of_observer, from_data = {}, {}
     for key, text in result.attrs.items():
         if key.startswith(_ARGUMENT):

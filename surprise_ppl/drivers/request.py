@@ -20,7 +20,15 @@ from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.engines.choice import EngineChoice, engine_choice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.learner import Learner, named_arguments, parameters, ranges, require_dataclass, requirement
+from surprise_ppl.learner import (
+    Learner,
+    fold_params,
+    named_arguments,
+    parameters,
+    ranges,
+    require_dataclass,
+    requirement,
+)
 from surprise_ppl.measures import BELIEFS, UNITS_PER_NAT, MeasureFunction, Namespace, name_of
 from surprise_ppl.model.program import Model, Offer, Program, model_name, parameters_of, read_model
 from surprise_ppl.model.trial import PREVIOUS
@@ -233,6 +241,7 @@ class Request:
         ARGUMENT.one_of(UNITS_PER_NAT, units=units)
         if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
             raise InputError(f"`seed` must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+        model, params = fold_params(model, params)
         require_dataclass(part := model if isinstance(model, Learner) else rule)
         values = Parameters.of(part, {} if params is None else params)
         request = cls(

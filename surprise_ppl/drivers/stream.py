@@ -21,7 +21,7 @@ from surprise_ppl.engines import Grid, Particles
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.learner import Learner, address, find_class, find_function, options, parameters
+from surprise_ppl.learner import Learner, address, find_class, find_function, options, parameters, with_fields
 from surprise_ppl.model.program import Model, Offer, model_name
 from surprise_ppl.model.trial import PREVIOUS
 from surprise_ppl.plan import Plan, Setup, State
@@ -294,7 +294,8 @@ def _rule(content: Mapping[str, Any], model: Model | Learner) -> Rule:
         return find_class(Rule, content["rule"]["name"])(**content["rule"]["parameters"])
     name, values = content["learner"]["name"].rpartition(":")[2], content["learner"]["parameters"]
     if isinstance(model, Learner) and model_name(model) == name.rpartition(".")[2]:
-        saved, given = (json.dumps(_marked(one), default=_encode) for one in (values, parameters(model)))
+        own = parameters(with_fields(model, content["params"]))
+        saved, given = (json.dumps(_marked(one), default=_encode) for one in (values, own))
         if json.loads(saved) == json.loads(given):
             return Bayes()
     raise InputError(f"The stream was saved with another learner: {name}, with the parameters {values}.")

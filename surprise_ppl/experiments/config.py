@@ -24,6 +24,8 @@ HYDRA_SETTINGS = "surprise_ppl_command"
 TARGET = "_target_"
 CUSTOM = "custom"  # The option that stands for the user's own code.
 ADDRESS_KEYS = {"observer": "model", "rule": TARGET}  # The key that names that code, in each group.
+# A learner has no rule and no engine, so these settings replace whatever the config has.
+OF_A_LEARNER = {"rule": {TARGET: "surprise_ppl.rules.Bayes"}, "engine": {"name": "auto"}}
 _ADDRESS = re.compile(r"(.+\.py|[\w.]+):[^\W\d]\w*")
 _BETWEEN_CHOICES = re.compile(r",(?![^()]*\))")  # A comma within Beta(2,2) separates nothing.
 _SPACED = re.compile(r"(lin|geom)space\((.*)\)")
@@ -53,6 +55,13 @@ def require_known(group: str, keys: Iterable[str], known: Collection[str], owner
             homes = [f"{group}={name}" for name in options_of(group) if key in keys_in(f"{group}/{name}")]
             hint = f"It belongs to {' or '.join(homes)}." if homes else suggest(key, known)
             raise InputError(f"{group}.{key} is not a setting of {owner}. {hint}")
+
+
+def refuse_overrides(overrides: Iterable[str], keys: Collection[str], owner: str) -> None:
+    """Refuse what was typed for any of these top-level keys, which the `owner` does not read."""
+    for override in overrides:
+        if re.split(r"[.=]", override.lstrip("+~"))[0] in keys:
+            raise InputError(f"{override.lstrip('+')} has no effect on {owner}.")
 
 
 def as_override(word: str, in_sweep: bool) -> str:

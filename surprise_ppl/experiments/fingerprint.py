@@ -32,7 +32,7 @@ from surprise_ppl.experiments.prepare import prepare
 from surprise_ppl.experiments.study import Study, Workplace
 from surprise_ppl.experiments.tracing import program_of
 from surprise_ppl.fitting.simulate import simulate
-from surprise_ppl.rules import Rule
+from surprise_ppl.learner import Learner, Parameterised
 
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _CALLBACK = re.compile(r"(pure|io)_callback")
@@ -65,7 +65,11 @@ def _variants(study: Study) -> Iterator[Study]:
     settings, job = study.settings, study.settings["job"]
     with suppress(InputError):  # The job reports it.
         for entry in listed_models(job.get("models"), job.get("priors"), job.get("response")):
-            if entry.observer or not is_built_in(entry.rule[TARGET]):
+            if entry.learner:
+                changed = prepare({**settings, "observer": entry.learner}, lambda _: study.traced.data)
+                assert isinstance(changed, Study)
+                yield changed
+            elif entry.observer or not is_built_in(entry.rule[TARGET]):
                 observer = {**settings["observer"], **entry.observer}
                 nested = observer.get("params") or {}
                 observer["params"] = {key: nested[key] for key in nested.keys() - entry.observer.keys()}
@@ -79,17 +83,18 @@ def _variants(study: Study) -> Iterator[Study]:
 
 
 def _observer(study: Study) -> list[str]:
-    """Identify the model, and also one whole trial if the rule or an output is the user's own."""
+    """Identify the model, and one whole trial if the learner, the rule or an output is the user's own."""
     settings = study.settings
     parts = [_identity(study.traced.model_program(), settings["observer"]["model"])]
     addresses = [settings["rule"][TARGET], *filter(is_address, _texts(settings["outputs"]))]
+    addresses += [settings["observer"]["model"]] * isinstance(study.model, Learner)
     if own := [address for address in addresses if not is_built_in(address)]:
         parts.append(_identity(study.traced.step_program(), *own))
     return parts
 
 
 def _job_functions(study: Study) -> list[list[str]]:
-    """Identify the response models, readouts and environment that a fitting job names as FILE.py:NAME.
+    """Identify the response models, measures and environment that a fitting job names as FILE.py:NAME.
 
     The shapes of their arguments depend on the observer, so each is traced as a simulation calls it.
     """
@@ -101,8 +106,8 @@ def _job_functions(study: Study) -> list[list[str]]:
             calls[address].add(_identity(_traced_call(function, arguments, keywords), address))
             return function(*arguments, **keywords)
 
-        if address in calls and isinstance(function, type) and issubclass(function, Rule):
-            calls[address].add("a rule, which is traced with its observer")
+        if address in calls and isinstance(function, type) and issubclass(function, Parameterised):
+            calls[address].add("a rule or a learner, which is traced with the study")
             return function
         return call if address in calls else function
 
@@ -125,7 +130,7 @@ def _simulate_candidates(study: Study) -> None:
             candidates = [*listed_candidates(study, job["models"], job["priors"], job["response"]).values()]
         for candidate in candidates:
             with suppress(Exception):
-                simulate(data=study.data, **vars(candidate), **options)
+                simulate(data=study.data, **candidate.keywords, **candidate.own_options(options, candidates))
 
 
 def _traced_call(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:

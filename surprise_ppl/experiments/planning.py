@@ -11,6 +11,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
@@ -25,14 +26,25 @@ from hydra.core.override_parser.types import Override, QuotedString, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 
 from surprise_ppl.errors import InputError
-from surprise_ppl.experiments.config import ADDRESS_KEYS, CONF, CUSTOM, GROUPS, TARGET, digest, keys_in
+from surprise_ppl.experiments.config import (
+    ADDRESS_KEYS,
+    CONF,
+    CUSTOM,
+    GROUPS,
+    OF_A_LEARNER,
+    TARGET,
+    digest,
+    keys_in,
+    refuse_overrides,
+)
 from surprise_ppl.experiments.fingerprint import fingerprint
 from surprise_ppl.experiments.loading import load_code, load_target, takes_priors
 from surprise_ppl.experiments.mistakes import Mistake, first_line, reporting_mistakes
 from surprise_ppl.experiments.prepare import Reader, prepare
 from surprise_ppl.experiments.results import Job
 from surprise_ppl.experiments.study import STANDALONE, Study, Workplace, read_dataset
-from surprise_ppl.experiments.tracing import parameters_of
+from surprise_ppl.experiments.tracing import is_learner, settings_of
+from surprise_ppl.learner import Learner
 
 type Number = int | float
 type KeyPath = tuple[Any, ...]  # It locates a setting, such as ("rule", "m").
@@ -111,6 +123,7 @@ class Variant:
     config: DictConfig
     options: Mapping[str, str]  # It has the option chosen in each group.
     unused: set[KeyPath] = field(default_factory=set)  # These settings are meant for other variants.
+    has_learner: bool = False  # Every rule and engine then gives the same job.
 
     def settings(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings with these numbers set and interpolations resolved."""
@@ -119,10 +132,12 @@ class Variant:
         settings: Any = OmegaConf.to_container(self.config, resolve=True, throw_on_missing=True)
         for *parents, key in self.unused:
             within(settings, parents).pop(key, None)
-        return settings
+        return settings | OF_A_LEARNER if self.has_learner else settings
 
     def keeps(self, key: str) -> bool:
         path = tuple(key.split("."))
+        if self.has_learner and path[0] in OF_A_LEARNER:
+            return False
         return not any(path[: len(unused)] == unused for unused in self.unused)
 
 
@@ -142,8 +157,17 @@ def variants_of(axes: Axes, master: DictConfig, loader: ConfigLoader) -> list[Va
         task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         variants.append(Variant(labels, overrides, task, dict(config.hydra.runtime.choices)))
     _restore_built_in_addresses(variants)
+    for variant in variants:
+        with suppress(InputError):  # Its job reports it.
+            variant.has_learner = is_learner(_observer_of(variant))
+    if all(variant.has_learner for variant in variants):
+        refuse_overrides(variants[0].overrides, OF_A_LEARNER, "a learner. Leave it out")
     _mark_unused(variants)
     return variants
+
+
+def _observer_of(variant: Variant) -> Any:
+    return load_code(OmegaConf.select(variant.config, "observer.model"), "observer.model")
 
 
 def _restore_built_in_addresses(variants: list[Variant]) -> None:
@@ -181,8 +205,7 @@ def _keys_taken(variant: Variant, group: str) -> set[str] | None:
     option = variant.options.get(group)
     try:
         if group == "observer":
-            model = load_code(OmegaConf.select(variant.config, "observer.model"), "observer.model")
-            return {"model", *parameters_of(model)}
+            return {"model", *settings_of(_observer_of(variant))}
         if option == CUSTOM:
             target = load_target(group, OmegaConf.select(variant.config, f"{group}.{TARGET}"))
             return {TARGET, *inspect.signature(target).parameters}
@@ -272,6 +295,7 @@ def _is_fusable(path: KeyPath, ends: Mapping[Number, dict[str, Any]], attempt: _
     together = attempt(_with(ends[next(iter(alone))], {path: list(alone)}))
     return isinstance(together, Study) and all(
         (study.filled, study.traced.engine) == (together.filled, together.traced.engine)
+        and together.traced.swept_count > study.traced.swept_count  # An option takes a list as one value.
         for study in alone.values()
     )
 
@@ -299,7 +323,7 @@ def _name(labels: Mapping[str, Any]) -> str:
 def _folder(study: Study | Workplace) -> str:
     if isinstance(study, Study):
         model, rule = study.settings["observer"]["model"], type(study.options["rule"])
-        words = [model.rpartition(":")[2], rule.__name__.lower()]
+        words = [model.rpartition(":")[2], *[rule.__name__.lower()] * (not isinstance(study.model, Learner))]
     else:
         words = study.settings["job"][TARGET].split(".")[-2:-1]
     return "-".join([*(re.sub(r"\W", "_", word)[:40] for word in words), fingerprint(study)])

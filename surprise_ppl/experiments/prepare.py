@@ -1,5 +1,6 @@
 """Checking a job's settings and building its study, with omitted scales estimated from the data."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.request import fixed
 from surprise_ppl.engines.choice import EngineChoice, engine_choice
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.experiments.config import GROUPS, TARGET, is_address, keys_in, require_known
+from surprise_ppl.experiments.config import GROUPS, OF_A_LEARNER, TARGET, is_address, keys_in, require_known
 from surprise_ppl.experiments.loading import (
     call_target,
     load_code,
@@ -35,7 +36,16 @@ from surprise_ppl.experiments.study import (
     as_observed,
     read_dataset,
 )
-from surprise_ppl.experiments.tracing import Model, Traced, input_columns, model_name, parameters_of
+from surprise_ppl.experiments.tracing import (
+    Model,
+    Traced,
+    input_columns,
+    is_learner,
+    model_name,
+    parameters_of,
+    settings_of,
+)
+from surprise_ppl.learner import Learner
 from surprise_ppl.rules import Rule
 
 type Reader = Callable[[Mapping[str, Any]], xr.Dataset]
@@ -51,11 +61,13 @@ def prepare(settings: Mapping[str, Any], read: Reader = read_dataset) -> Study |
 
 
 def _study(settings: Mapping[str, Any], read: Reader) -> Study:
-    model = load_code(settings["observer"].get("model"), "observer.model")
+    code = load_code(settings["observer"].get("model"), "observer.model")
+    if is_learner(code):
+        settings = {**settings, **OF_A_LEARNER}
     if not takes_priors(settings["job"]):
         refuse_priors(settings)
     numeric = with_medians(settings) if takes_priors(settings["job"]) else settings
-    params = _params(model, numeric["observer"])
+    model, params = model_and_params(code, numeric["observer"])
     rule, engine = _rule(numeric["rule"]), _engine(settings["engine"])
     dataset = dict(settings["dataset"])
     seeds = dataset[SEED] if isinstance(dataset.get(SEED), list) else []
@@ -146,6 +158,19 @@ def _engine(given: str | Mapping[str, Any]) -> EngineChoice:
     return engine if isinstance(engine, str) else type(engine)(**options)
 
 
+def model_and_params(code: Model, observer: Mapping[str, Any]) -> tuple[Model | Learner, dict[str, Any]]:
+    """Read the `observer` group's settings. A learner is made from those that are its fields."""
+    params = _params(code, observer)
+    if not is_learner(code):
+        return code, params
+    own = inspect.signature(code).parameters
+    for name in (name for name, field in own.items() if field.default is field.empty and name not in params):
+        raise InputError(
+            f"The learner {model_name(code)} needs a value: add observer.{name}=... to the command."
+        )
+    return code(**{name: params.pop(name) for name in own if name in params}), params
+
+
 def _params(model: Model, observer: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(nested := observer.get("params") or {}, dict):
         raise InputError(f"observer.params must map arguments to values, not be {nested!r}.")
@@ -155,7 +180,7 @@ def _params(model: Model, observer: Mapping[str, Any]) -> dict[str, Any]:
     if twice := direct.keys() & nested.keys():
         raise InputError(f"{listed(sorted(twice))} is set under both observer and observer.params. Keep one.")
     given = direct | {key: value for key, value in nested.items() if value is not None}
-    require_known("observer", given, parameters_of(model), f"the observer {model_name(model)}")
+    require_known("observer", given, settings_of(model), f"the observer {model_name(model)}")
     if getattr(model, "__module__", None) == observers.__name__:
         for name, value in given.items():
             if isinstance(value, str | bool):
@@ -196,7 +221,7 @@ class _Sample(NamedTuple):
 
 
 def omitted_scales(
-    model: Model, data: xr.Dataset, columns: Mapping[str, xr.DataArray], params: Mapping[str, Any]
+    model: Model | Learner, data: xr.Dataset, columns: Mapping[str, xr.DataArray], params: Mapping[str, Any]
 ) -> dict[str, Filled]:
     """Estimate the arguments of a built-in observer that neither the user nor a column gives."""
     if (estimate := next((how for known, how in _ESTIMATES if known is model), None)) is None:

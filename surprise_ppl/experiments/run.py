@@ -2,10 +2,9 @@
 
 import math
 import platform
-import re
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -29,7 +28,7 @@ from surprise_ppl.data.writing import guard_formulas
 from surprise_ppl.drivers.devices import Device, Devices, require_memory
 from surprise_ppl.errors import InputError
 from surprise_ppl.experiments import terminal
-from surprise_ppl.experiments.config import config_text
+from surprise_ppl.experiments.config import OF_A_LEARNER, config_text, refuse_overrides
 from surprise_ppl.experiments.folders import (
     CONFIG,
     RESULTS,
@@ -43,6 +42,8 @@ from surprise_ppl.experiments.loading import call_target
 from surprise_ppl.experiments.prepare import prepare
 from surprise_ppl.experiments.study import STANDALONE, Study, Workplace
 from surprise_ppl.experiments.tracing import model_name
+from surprise_ppl.learner import Learner
+from surprise_ppl.plan import LEARNER
 
 _MOST_ROWS_UNASKED = 2**20 - 1  # A spreadsheet opens no more.
 _COPIES_FOR_A_TABLE = 4
@@ -71,6 +72,8 @@ def run_single(settings: Any, folder: Path, command: str) -> None:
     require_free(folder)
     study = replace(prepare(settings), scratch=folder / f".unfinished-{uuid4().hex}")
     if isinstance(study, Study):
+        if isinstance(study.model, Learner):
+            refuse_overrides(HydraConfig.get().overrides.task, OF_A_LEARNER, "a learner. Leave it out")
         _show_study(study)
     try:
         outcome, names = perform(study, folder, command)
@@ -91,7 +94,8 @@ def perform(study: Study | Workplace, folder: Path, command: str) -> tuple[Outco
     """Run the job and save it. Return its outcome and the names of its files."""
     settings = study.settings
     if isinstance(study, Workplace):
-        _refuse_unread(HydraConfig.get().overrides.task)
+        owner = "this job, whose settings are job.NAME. See --cfg job"
+        refuse_overrides(HydraConfig.get().overrides.task, _OF_A_STUDY, owner)
     own = {key: value for key, value in settings["job"].items() if key != STANDALONE}
     outcome: Outcome = call_target("job", own, study)
     files = _other_files(outcome, settings, command)
@@ -128,14 +132,6 @@ def _save(outcome: Outcome, folder: Path, config: str, files: Mapping[str, Write
         if not (folder / RESULTS).exists():  # The same command can then use the folder again.
             for name in (*files, CONFIG):
                 (folder / name).unlink(missing_ok=True)
-
-
-def _refuse_unread(overrides: Iterable[str]) -> None:
-    for override in overrides:
-        if re.split(r"[.=]", override.lstrip("+~"))[0] in _OF_A_STUDY:
-            raise InputError(
-                f"{override} has no effect on this job, whose settings are job.NAME. See --cfg job."
-            )
 
 
 def _other_files(outcome: Outcome, settings: Mapping[str, Any], command: str) -> dict[str, Writer]:
@@ -214,6 +210,8 @@ def _show_outcome(outcome: Outcome) -> None:
     attrs = outcome.result.attrs
     if {"rule", "reference", "engine"} <= attrs.keys():
         terminal.say(f"rule      {attrs['rule']}, {attrs['reference']} reference, {attrs['engine']} engine")
+    elif attrs.get("engine") == LEARNER:
+        terminal.say(f"learner   {attrs['rule']}")
     if not outcome.headline.empty:
         terminal.show_table(outcome.headline)
     for note in outcome.notes:

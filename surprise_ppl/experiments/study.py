@@ -26,6 +26,7 @@ from surprise_ppl.experiments.config import TARGET, digest
 from surprise_ppl.experiments.folders import RESULTS
 from surprise_ppl.experiments.loading import call_target, is_built_in
 from surprise_ppl.experiments.tracing import Model, Traced
+from surprise_ppl.learner import Learner
 
 STANDALONE = "standalone"
 # These limit one part, which is all that is in memory at once and all that a kill can lose.
@@ -57,7 +58,7 @@ class Filled(NamedTuple):
 class Study:
     """An observer with its rule and its data, checked and ready to run."""
 
-    model: Model
+    model: Model | Learner
     options: Mapping[str, Any]  # These are the keywords of `sp.observe`.
     traced: Traced  # It has all the data, or with `seeds` those of the lowest seed.
     seeds: list[int]  # They label the result's `seed` dimension, if it has one.
@@ -126,7 +127,8 @@ class Study:
     def _run(self, driver: Callable[..., xr.Dataset], changes: Mapping[str, Any]) -> xr.Dataset:
         """Call the driver with the study's options, of which `changes` replace some."""
         options = {**self.options, "device": self.settings["device"], **changes}
-        with terminal.working(type(options["rule"]).__name__ + self.caption) as progress:
+        part = self.model if isinstance(self.model, Learner) else options["rule"]
+        with terminal.working(type(part).__name__ + self.caption) as progress:
             return driver(self.model, self.data, progress=progress, **options)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from surprise_ppl import __version__, learner
+from surprise_ppl import __version__
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data.cells import spell
 from surprise_ppl.drivers.devices import require_memory
@@ -23,9 +23,12 @@ from surprise_ppl.drivers.request import fixed
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.design_matrix import Design, Effects, Layout, Pooling
 from surprise_ppl.fitting.likelihood import Behaviour
-from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule, rule_named
+from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference
 from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values, check_tuning, sample
+from surprise_ppl.learner import Learner, find_class, options
+from surprise_ppl.plan import LEARNER
 from surprise_ppl.responses.base import RESPONSE, Kind, Response
+from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.nuts import Effort, voiced
 from surprise_ppl.sampling.threads import Progress, silent
 
@@ -34,10 +37,10 @@ _PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
 
 
 def fit(
-    model: Model,
+    model: Model | Learner,
     data: Any,
     *,
-    rule: Rule,
+    rule: Rule = Bayes(),
     response: Response,
     params: Mapping[str, Any] | None = None,
     pooling: Pooling | Mapping[str, Pooling] = "hierarchical",
@@ -56,10 +59,10 @@ def fit(
     seed: int = 0,
     progress: Progress | None = None,
 ) -> xr.DataTree:
-    """The posterior of every parameter of the rule, the observer or the response model that is given a prior.
+    """The posterior of every parameter that has a prior, in the observer, its rule or the response model.
 
     Args:
-        model: A NumPyro function that describes one trial, as for `observe`.
+        model: A NumPyro function that describes one trial, or an `sp.Learner`, as for `observe`.
         data: As for `observe`, with people's responses as `response`. A missing one drops out of the
             likelihood, and its trial still updates the belief.
         response: How beliefs become responses; see `sp.responses`.
@@ -206,8 +209,9 @@ def _fixed_group(candidate: Candidate) -> xr.Dataset:
             variables[name] = array.reset_coords(drop=True).drop_attrs().assign_attrs(address)
         elif name not in candidate.priors:
             plain[name] = {**address, "value": value.value if isinstance(value, fixed) else value}
-    for name, value in learner.options(candidate.rule).items():
-        plain[f"rule_{name}"] = {"owner": "rule", "argument": name, "value": value}
+    for name, value in options(candidate.part).items():
+        owner = candidate.owner
+        plain[f"{owner}_{name}"] = {"owner": owner, "argument": name, "value": value, "is_option": True}
     text = json.dumps(plain, default=lambda v: v.tolist() if hasattr(v, "tolist") else {"unsaved": repr(v)})
     return xr.Dataset(variables, attrs={"values": text})
 
@@ -255,17 +259,24 @@ def fitted(fit: xr.DataTree) -> dict[str, Any]:
     """The `rule`, `params` and `reference` of a fit, with each subject's estimates in place of the priors.
 
     Use it as in `sp.observe(model, trials, **sp.fitted(fit))`. An estimate that is for one subject, or is
-    shared by all, is a plain number, and so applies to any data.
+    shared by all, is a plain number, and so applies to any data. For a learner there is only `params`, whose
+    entries replace the learner's fields. Your own rule is found by its name, so it must be defined by now.
     """
     require_fit(fit)
-    owned: dict[str, dict[str, Any]] = {"rule": {}, "observer": {}, "response": {}}
+    owned: dict[str, dict[str, Any]] = {"rule": {}, "learner": {}, "observer": {}, "response": {}}
     for variable in (*fit["estimates"].data_vars.values(), *fit["fixed"].data_vars.values()):
         value = variable.item() if variable.size == 1 else variable.squeeze(drop=True)
         owned[variable.attrs["owner"]][variable.attrs["argument"]] = value
     for name, entry in json.loads(fit["fixed"].attrs["values"]).items():
-        value = entry["value"]
+        value, is_option = entry["value"], entry.get("is_option")
+        if is_option and entry["owner"] == "learner" and isinstance(value, dict | list):
+            continue  # The learner that is given to `observe` has it.
         if isinstance(value, dict) and entry["owner"] != "response":
             raise InputError(f"A fit can't keep {name}, which is not a number. Use fit['estimates'] instead.")
-        owned[entry["owner"]][entry["argument"]] = fixed(value) if isinstance(value, list) else value
-    rule = rule_named(fit.attrs["rule"])(**owned["rule"])
+        if isinstance(value, list):
+            value = tuple(value) if is_option else fixed(value)
+        owned[entry["owner"]][entry["argument"]] = value
+    if fit.attrs["engine"] == LEARNER:
+        return {"params": owned["learner"] | owned["observer"]}
+    rule = find_class(Rule, fit.attrs.get("rule_address", fit.attrs["rule"]))(**owned["rule"])
     return {"rule": rule, "params": owned["observer"], "reference": fit.attrs["reference"]}

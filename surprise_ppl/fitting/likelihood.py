@@ -50,6 +50,13 @@ class Behaviour:
         self.usable = ~self.layout.padding  # the cells in which the response model has all its inputs
         for values in inputs.values():
             self.usable = self.usable & np.isfinite(values).reshape(*self.usable.shape, -1).all(axis=-1)
+        if (
+            chooses
+            and not self.usable.any()
+            and np.isnan(self.observer.cells(self.observer.outcome)[0]).all()
+        ):
+            # What is read depends on outcomes that the environment has yet to make.
+            self.usable, inputs = ~self.layout.padding, jax.tree.map(np.nan_to_num, inputs)
         if not self.usable.any():
             raise InputError(f"The response model reads {listed(names)}, which no trial has values for.")
 

@@ -19,10 +19,12 @@ from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
 from surprise_ppl.fitting.design_matrix import SUBJECT
 from surprise_ppl.fitting.fit import fit
-from surprise_ppl.fitting.observer import Candidate, Model, Rule
+from surprise_ppl.fitting.observer import Candidate, Model
 from surprise_ppl.fitting.posterior import SAMPLE_DIMS
 from surprise_ppl.fitting.simulate import TRUE, Environment, Truth, require_parameters, simulate, true_values
+from surprise_ppl.learner import Learner
 from surprise_ppl.responses.base import RESPONSE, Response, Timing
+from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.nuts import DrawsWarning, voiced
 from surprise_ppl.sampling.threads import Progress, silent
 
@@ -32,10 +34,10 @@ _MOST_TRIALS_SINCE_CHANGE = 10
 
 
 def recover(
-    model: Model,
+    model: Model | Learner | Mapping[str, Learner | Mapping[str, Any]],
     data: Any,
     *,
-    rule: Rule | Mapping[str, Rule | Mapping[str, Any]],
+    rule: Rule | Mapping[str, Rule | Learner | Mapping[str, Any]] = Bayes(),
     response: Response,
     params: Mapping[str, Any] | None = None,
     truth: Truth | None = None,
@@ -49,8 +51,9 @@ def recover(
     """Simulates each candidate on the data's sequences, and fits every candidate to each simulation.
 
     Args:
-        rule: A rule with priors, or several by name. In place of a rule, a mapping may give a candidate its
-            own `rule`, `model`, `params` or `response`.
+        model: A model, a learner with priors, or several learners by name.
+        rule: A rule with priors, or several rules and learners by name. In place of one, a mapping may give a
+            candidate its own `rule`, `model`, `params` or `response`.
         truth: As for `simulate`, or such values by candidate. By default subjects are drawn from the priors.
         interval: The probability of the central intervals whose coverage is found.
         fitting: Passed to `fit`.
@@ -76,14 +79,15 @@ def recover(
     found, wins, doubts = [], [], []
     for number, (source, candidate) in enumerate(candidates.items()):
         own_seed = int(np.random.default_rng([seed, number]).integers(2**32))
-        simulated = simulate(data=data, **vars(candidate), **shared, truth=truths[source], seed=own_seed)
+        own = candidate.own_options(shared, candidates.values())
+        simulated = simulate(data=data, **candidate.keywords, **own, truth=truths[source], seed=own_seed)
         scored = {}
         for name, other in candidates.items():
             title = f"{name} on {source}'s responses"
             with warnings.catch_warnings(action="ignore", category=DrawsWarning):
                 result = fit(
                     data=simulated,
-                    **vars(other),
+                    **other.keywords,
                     **other.own_options(fitting, candidates.values()),
                     seed=seed,
                     progress=lambda stage, *steps, title=title: report(f"{title}: {stage.lower()}", *steps),
@@ -105,14 +109,22 @@ def recover(
     return recovery.assign_attrs(interval=interval, by=by or SUBJECT, warnings=voiced(doubts))
 
 
-def _candidates(model: Model, rule: Any, params: Any, response: Response) -> dict[str, Candidate]:
-    common = {"model": model, "params": {} if params is None else params, "response": response}
+def _candidates(model: Any, rule: Any, params: Any, response: Response) -> dict[str, Candidate]:
+    common = {"model": model, "rule": rule, "params": {} if params is None else params, "response": response}
+    entries: Mapping[str, Any] = {type(model if isinstance(model, Learner) else rule).__name__: {}}
+    if isinstance(rule, Mapping) and rule:
+        entries, common["rule"] = rule, Bayes()
+    elif isinstance(model, Mapping) and model:
+        entries = model
     candidates = {}
-    for name, own in (rule if isinstance(rule, Mapping) and rule else {type(rule).__name__: rule}).items():
-        parts = own if isinstance(own, Mapping) else {"rule": own}
+    for name, own in entries.items():
+        kind = "model" if isinstance(own, Learner) or entries is model else "rule"
+        parts = dict(own) if isinstance(own, Mapping) else {kind: own}
+        if isinstance(parts.get("model"), Learner) and callable(model):  # `params` are meant for the model.
+            parts.setdefault("params", {})
         for part in parts.keys() - set(_PARTS):
             raise InputError(f"The candidate {name!r} can't have {part!r}. {suggest(part, _PARTS)}")
-        candidates[str(name)] = Candidate(**{"rule": None, **common, **parts})
+        candidates[str(name)] = Candidate(**common | parts)
     return candidates
 
 

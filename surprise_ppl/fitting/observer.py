@@ -1,11 +1,12 @@
 """The observer inside a fit: its parameters, its run on the data, and its scan as a function of parameters.
 
-This is the only part of fitting that knows how the drivers, rules and engines work.
+This is the only part of fitting that knows the drivers. An observer is any learner, Bayesian or not.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -23,20 +24,30 @@ from surprise_ppl.drivers.request import Parameters, Request
 from surprise_ppl.drivers.results import place_of
 from surprise_ppl.drivers.sequences import as_dataset, from_mapping, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
-from surprise_ppl.engines.interface import LEAK, MIX, Reference
+from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, levels_of, with_every_sequence, with_subjects
 from surprise_ppl.fitting.population import Prior
-from surprise_ppl.learner import find_class, parameters, ranges, requirement
-from surprise_ppl.measures import MEASURES, available_measures
+from surprise_ppl.learner import (
+    Learner,
+    address,
+    fold_params,
+    named_arguments,
+    parameters,
+    ranges,
+    requirement,
+    with_fields,
+    with_parameters,
+)
+from surprise_ppl.measures import BELIEFS, MEASURES, MeasureFunction, name_of
 from surprise_ppl.model.graph import Graph
-from surprise_ppl.model.program import Model, model_name, parameters_of
+from surprise_ppl.model.program import Model, model_name
 from surprise_ppl.plan import Plan, Setup
 from surprise_ppl.responses import Response, base
-from surprise_ppl.responses.base import BEFORE, LAST, PREVIOUS, RESPONSE, ObserverInfo
+from surprise_ppl.responses.base import BEFORE, LAST, PREDICTION, PREVIOUS, RESPONSE, VALUES, ObserverInfo
 from surprise_ppl.rules import Bayes, Rule
 
-type Owner = Literal["rule", "observer", "response"]
+type Owner = Literal["rule", "learner", "observer", "response"]
 _RESERVED = (TRIAL, RESPONSE, "chain", "draw")
 
 
@@ -47,44 +58,73 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """An observer, a rule and a response model, with one name for each of their parameters."""
+    """A model and its rule, or a learner, with a response model. Each of their parameters has one name."""
 
-    model: Model
+    model: Model | Learner
     rule: Rule
     params: Mapping[str, Any]
     response: Response
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rule, Rule):
-            raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=...), not {self.rule!r}.")
         if not isinstance(self.response, Response):
             raise InputError(
                 f"`response` must be a response model such as sp.responses.Estimate(), not {self.response!r}."
             )
         if not isinstance(self.params, Mapping):
             raise InputError(f"`params` must map the model's arguments to values, not be {self.params!r}.")
-        for name, prior in parameters(self.rule).items():
+        model, params = fold_params(self.model, self.params)
+        vars(self).update(model=model, params=params)
+        self._blank_request()
+        for name, prior in parameters(self.part).items():
             if isinstance(prior, dist.Distribution):
-                low, high = ranges(self.rule)[name]
+                low, high = ranges(self.part)[name]
                 if base.limits(prior)[0] < low or base.limits(prior)[1] > high:
                     raise InputError(
-                        f"{requirement(self.rule, name)}, but its prior, a {type(prior).__name__}, allows "
+                        f"{requirement(self.part, name)}, but its prior, a {type(prior).__name__}, allows "
                         f"other values. Try {'LogNormal' if np.isinf(high) else 'Beta'}."
                     )
 
     @property
-    def _groups(self) -> dict[Owner, Mapping[str, Any]]:
-        return {"rule": parameters(self.rule), "observer": self.params, "response": self.response.parameters}
+    def part(self) -> Rule | Learner:
+        """The rule or the learner, whose fields are parameters."""
+        return self.model if isinstance(self.model, Learner) else self.rule
 
     @property
-    def arguments(self) -> Mapping[str, Any]:
-        """The arguments of the observer's function."""
-        return parameters_of(self.model, self.params)
+    def owner(self) -> Owner:
+        return "learner" if isinstance(self.model, Learner) else "rule"
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The candidate as `fit` and `simulate` take it."""
+        return {"model": self.model, "rule": self.rule, "params": self.params, "response": self.response}
+
+    @property
+    def measures(self) -> list[MeasureFunction]:
+        return self.response.measures([*parameters(self.part), *self.params])
+
+    def _blank_request(self) -> Request:
+        """A request with no values in it, which checks the parts and knows their arguments."""
+
+        def blank(part: Any) -> Any:
+            has_fields = isinstance(part, Rule | Learner)
+            return with_parameters(part, dict.fromkeys(parameters(part), 0.0)) if has_fields else part
+
+        return Request.of(blank(self.model), blank(self.rule), None, None, "auto", "flat", "nats")
+
+    @property
+    def _groups(self) -> dict[Owner, Mapping[str, Any]]:
+        own = parameters(self.part)
+        return {self.owner: own, "observer": self.params, "response": self.response.parameters}
+
+    @cached_property
+    def arguments(self) -> list[str]:
+        """The arguments of the model and its rule, or of the learner."""
+        return list(dict.fromkeys([*self._blank_request().arguments, *self.params]))
 
     @property
     def addresses(self) -> dict[str, Address]:
         """Each parameter by its name, which has its owner as a prefix where it would clash."""
-        taken = [*parameters(self.rule), *self.arguments, *self.response.parameters]
+        taken = [*parameters(self.part), *self.arguments, *self.response.parameters]
         return {
             f"{owner}_{name}" if taken.count(name) > 1 or name in _RESERVED else name: Address(owner, name)
             for owner, group in self._groups.items()
@@ -105,12 +145,14 @@ class Candidate:
         for name, (owner, argument) in self.addresses.items():
             if name in values:
                 new[owner][argument] = values[name]
-        rule, response = replace(self.rule, **new["rule"]), self.response.with_parameters(new["response"])
-        return Candidate(self.model, rule, {**self.params, **new["observer"]}, response)
+        part: Any = with_fields(self.part, new[self.owner])
+        model, rule = (part, self.rule) if isinstance(part, Learner) else (self.model, part)
+        response = self.response.with_parameters(new["response"])
+        return Candidate(model, rule, {**self.params, **new["observer"]}, response)
 
     def read(self, data: Any, by: str | None) -> xr.Dataset:
         """Convert anything that `observe` takes to a Dataset with a dimension for subjects."""
-        request = Request.of(self.model, Bayes(), None, None, "auto", "flat", "nats")
+        request = self._blank_request()
         dataset = from_mapping(data) if isinstance(data, Mapping) else as_dataset(request, data)
         return with_subjects(as_dataset(request, dataset), by)
 
@@ -119,8 +161,10 @@ class Candidate:
         response = self.response.with_levels(lambda n: None if n in MEASURES else levels_of(dataset, n))
         return replace(self, response=response)
 
-    def own_options(self, options: Mapping[str, Any], rivals: Iterable[Candidate]) -> dict[str, Any]:
+    def own_options(self, options: Mapping[str, Any], rivals: Collection[Candidate]) -> dict[str, Any]:
         """Remove from the options of `fit` any parameters that only this candidate's rivals have."""
+        if self.owner == "learner" and any(rival.owner == "rule" for rival in rivals):
+            options = {key: value for key, value in options.items() if key != "engine"}
         foreign = {name for rival in rivals for name in rival.addresses} - self.addresses.keys()
         return {
             key: {name: setting for name, setting in value.items() if name not in foreign}
@@ -128,10 +172,6 @@ class Candidate:
             else value
             for key, value in options.items()
         }
-
-
-def rule_named(name: str) -> type[Rule]:
-    return find_class(Rule, name)
 
 
 class Options(NamedTuple):
@@ -146,55 +186,93 @@ class Observer:
 
     def __init__(self, candidate: Candidate, dataset: xr.Dataset, options: Options) -> None:
         by, (_, engine, reference, seed) = options.by or SUBJECT, options
+        self._measures = {name_of(function): function for function in candidate.measures}
+        outputs = [*self._measures.values()] or None
         request = Request.of(
-            candidate.model, candidate.rule, candidate.params, None, engine, reference, "nats", seed
+            candidate.model, candidate.rule, candidate.params, outputs, engine, reference, "nats", seed
         )
         _refuse_sweeps(request.parameters)
         run = Run(request, read_sequences(request, with_every_sequence(dataset, by)))
         _refuse_sweeps(run.request.parameters, run.sequences.sizes)
-        self._run, sequences, program = run, run.sequences, run.plan.program
+        self._run, sequences, plan = run, run.sequences, run.plan
+        self._program = plan.programs[0]  # It is the model or the learner, and only a model has sites.
         self.layout = Layout(sequences.dataset, run.sizes, by)
         self.columns = sequences.columns  # the column that feeds each argument
         self.labels = sequences.categories  # the labels of each argument that takes them
-        self.outcome = next(name for name in program.observation_arguments if name in self.columns)
-        others = [name for name in self.columns if name not in (*program.observation_arguments, PREVIOUS)]
+        self.outcome = next(name for name in plan.outcomes if name in self.columns)
+        others = [name for name in self.columns if name not in (*plan.outcomes, PREVIOUS)]
         self._covariates = tuple(name for name in others if not sequences.event_dims[name])
-        self.integer_covariates = [n for n in self._covariates if program.arguments[n].kind == "integer"]
+        self.integer_covariates = [n for n in self._covariates if plan.arguments[n].kind == "integer"]
         self.info = self._info()
 
     def _info(self) -> ObserverInfo:
-        run, plan, program, dataset = (
-            self._run,
-            self._run.plan,
-            self._run.plan.program,
-            self.layout.dataset,
-        )
-        probabilities = [
-            f"{site.name}_{statistic}"
-            for site in program.latents
-            for statistic in base.STATISTICS
-            if site.kind in (dist.Beta, dist.Dirichlet)
-        ]
-        binary = program.observed[0].kind in (dist.BernoulliProbs, dist.BernoulliLogits)
+        run, plan, program, dataset = self._run, self._run.plan, self._program, self.layout.dataset
         through = {site.name: program.observed_through(site) for site in program.observed}
+        observed = [site if site in names else names[0] for site, names in through.items() if names]
         outcomes = pd.Series(run.sequences.trials[self.outcome].values.ravel(), dtype=float)
+        classes, probabilities = (
+            self._classes_of_model() if program.sites else self._classes_of_data(outcomes)
+        )
         return ObserverInfo(
-            outputs=tuple(available_measures(program.latents)),
+            outputs=(*plan.available, *self._measures),
+            before=self._before_outcome(),
+            measures=tuple(self._measures.values()),
             columns=tuple(map(str, (*dataset.variables, *dataset.dims, *run.batch.trials))),
             latents=tuple(site.name for site in program.latents),
             by_previous=[s.name for s in program.latents if s.batch_shape and PREVIOUS in plan.data],
-            probabilities=probabilities + [base.PREDICTION] * binary,
+            probabilities=probabilities,
             periods=self._periods(),
-            drifts=plan.needs.asks(LEAK, MIX),
-            outcomes=[site if site in names else names[0] for site, names in through.items() if names],
+            drifts=plan.drifts,
+            outcomes=observed or plan.outcomes,
             outcome_sd=float(np.nan_to_num(outcomes.std())) or 1.0,
             outcome_labels=self.labels.get(self.outcome),
-            classes=program.classes,
-            conditions=program.arguments_of(program.observed),
+            classes=classes,
             covariates=self._covariates,
             indices=[name for name in self._covariates if self._could_index(name)],
             unfed_index=self._unfed_index(),
         )
+
+    def _classes_of_model(self) -> tuple[int | None, list[str]]:
+        """How many classes the outcome has, if it has any, and the outputs that are probabilities."""
+        sites = [site.name for site in self._program.latents if site.kind in (dist.Beta, dist.Dirichlet)]
+        binary = self._program.observed[0].kind in (dist.BernoulliProbs, dist.BernoulliLogits)
+        summaries = [f"{site}_{statistic}" for site in sites for statistic in base.STATISTICS]
+        return self._program.classes, summaries + [PREDICTION] * binary
+
+    def _classes_of_data(self, outcomes: pd.Series) -> tuple[int | None, list[str]]:
+        """A learner declares no likelihood, so it is taken to predict classes if its outcomes are codes."""
+        seen, labels = set(outcomes.dropna().unique()), self.labels.get(self.outcome)
+        if len(labels) == 2 if labels else seen and seen <= {0, 1}:
+            return 2, [PREDICTION, VALUES]
+        options = max(self._size_of(PREDICTION), self._size_of(VALUES) * (PREDICTION not in self._own))
+        return (len(labels) if labels else options if options > 1 and seen <= {*range(options)} else None), []
+
+    @property
+    def _own(self) -> list[str]:
+        return self._run.plan.available
+
+    def _size_of(self, output: str) -> int:
+        """How many numbers a learner's output has on each trial."""
+        if output not in self._own:
+            return 0
+        return math.prod(self._run.sequences.plan(self._run.request, [output]).measures[0].shape)
+
+    @cached_property
+    def _has_elements(self) -> bool:
+        """Whether the observer holds several values, among which an index could choose."""
+        if sites := self._program.latents:
+            return sum(math.prod(site.shape) for site in sites) > 1
+        return max(map(self._size_of, self._run.plan.before_outcome), default=0) > 1
+
+    def _before_outcome(self) -> dict[str, list[str]]:
+        """A user's measure is known before the outcome if all that it takes is."""
+        before = self._run.plan.before_outcome
+        later = {BELIEFS, *self._run.plan.outcomes, *self._own, *self._measures} - before.keys()
+        for name, function in self._measures.items():
+            if later.isdisjoint(taken := named_arguments(function)):
+                before[name] = [read for one in taken for read in before.get(one, [one])]
+                later.discard(name)
+        return before
 
     def _periods(self) -> dict[str, float]:
         setup = self._run.batch.setup(np.flatnonzero(~self.layout.padding.all(axis=1))[:1])
@@ -202,16 +280,17 @@ class Observer:
         return periods | {name.removesuffix(BEFORE) + LAST: turn for name, turn in periods.items()}
 
     def _could_index(self, name: str) -> bool:
-        program, values = self._run.plan.program, self.cells(name)[0]
-        coded = program.arguments[name].kind != "real" or name in self.labels
+        values = self.cells(name)[0]
+        coded = self._run.plan.arguments[name].kind != "real" or name in self.labels
         is_flag = set(np.unique(values[~np.isnan(values)])) == {0, 1}
-        return (coded or is_flag) and sum(math.prod(site.shape) for site in program.latents) > 1
+        return (coded or is_flag) and self._has_elements
 
     def _unfed_index(self) -> str | None:
         """A bandit whose arm keeps its default of 0 would pass for a task of predicting the outcome."""
-        program, request = self._run.plan.program, self._run.request
+        program, request = self._program, self._run.request
         indexed = self.integer_covariates or PREVIOUS in program.arguments
-        if indexed or not any(site.batch_shape for site in program.latents):
+        plated = any(site.batch_shape for site in program.latents) or not program.sites
+        if indexed or not (plated and self._has_elements):
             return None
         given = {*program.arguments, *request.parameters.observer, *request.parameters.static}
         defaults = {name: p.default for name, p in request.signature.items() if name not in given}
@@ -219,9 +298,9 @@ class Observer:
 
     @property
     def attributes(self) -> dict[str, str]:
-        request, engine = self._run.request, self._run.plan.engine
-        names = {"model": model_name(request.model), "rule": type(request.rule).__name__}
-        return names | {"engine": engine.name, "reference": request.reference}
+        request, kind, computed = self._run.request, type(self._run.request.part), self._run.plan.attributes
+        names = {"model": model_name(request.model), "rule": kind.__name__, "rule_address": address(kind)}
+        return names | {name: computed[name] for name in ("engine", "reference") if name in computed}
 
     def cells(self, name: str) -> tuple[np.ndarray, list[Any] | None]:
         """Return an argument or a column as (sequence, trial, …) numbers, and any labels they stand for."""
@@ -253,7 +332,8 @@ class Observer:
         """Compute those `inputs` that come from outputs. Also return a scan that does so at other values."""
         run = self._run
         outputs = [output for name in inputs for output in base.outputs_behind(name, self.info.outputs)]
-        run.plan = run.sequences.plan(run.request, outputs or ["shannon"])
+        asked = [*self._measures.values(), *(name for name in outputs if name not in self._measures)]
+        run.plan = run.sequences.plan(run.request, asked or self._own[:1])
         values = base.inputs_from(run.collect(), inputs)
         plan = run.plan.differentiable()
         trials = {n: r.take() for n, r in run.batch.trials.items() if n != scan.PADDING_FLAG}
@@ -301,12 +381,12 @@ class Scan:
     def _setup_at(self, standard: Array) -> Setup:
         of_rule, arguments = dict[str, Array](), dict(self.setup.arguments)
         for (owner, name), prior, values in zip(self.addresses, self.priors, standard, strict=True):
-            (of_rule if owner == "rule" else arguments)[name] = prior.natural(values)
+            (arguments if owner == "observer" else of_rule)[name] = prior.natural(values)
         return self.setup._replace(parameters={**self.setup.parameters, **of_rule}, arguments=arguments)
 
     @property
     def is_fast(self) -> bool:
-        """Whether the engine has closed forms, and so runs all sequences at once."""
+        """Whether all sequences run at once, as they do for a learner or an engine with closed forms."""
         return self.plan.cost.batched
 
     @property

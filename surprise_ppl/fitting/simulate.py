@@ -19,27 +19,31 @@ from numpyro import handlers
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import encode, fold
 from surprise_ppl.data.names import TRIAL
+from surprise_ppl.drivers.scan import batch_first
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, column_named
 from surprise_ppl.fitting.fit import require_fit
 from surprise_ppl.fitting.likelihood import PREDICTS_OUTCOME, Behaviour, Likelihood
-from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Rule
+from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference
+from surprise_ppl.learner import Learner
 from surprise_ppl.responses import Choice, Custom, Response
-from surprise_ppl.responses.base import BEFORE, PREDICTION, PREVIOUS, RESPONSE
+from surprise_ppl.responses.base import PREVIOUS, RESPONSE
+from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.threads import jitted
 
 type Truth = xr.DataTree | Mapping[str, Any]
 type Environment = Callable[..., Mapping[str, Any]]
 
 TRUE = "true_"
+_NO_PREVIOUS = "<no previous>"
 _MOST_SUBJECTS = 100_000
 
 
 def simulate(
-    model: Model,
+    model: Model | Learner,
     data: Any,
     *,
-    rule: Rule,
+    rule: Rule = Bayes(),
     response: Response,
     params: Mapping[str, Any] | None = None,
     truth: Truth | None = None,
@@ -131,7 +135,8 @@ def _simulate(behaviour: Behaviour, loop: _ClosedLoop | None, rng: np.random.Gen
         made = loop.run(behaviour, likelihood, standard, wanted, key)
     else:
         made = {RESPONSE: np.asarray(jitted(_open_loop)(likelihood, standard, key))}
-    if (failed := layout.by_subject(wanted & ~np.isfinite(made[RESPONSE])) > 0).any():
+    invalid = wanted & ~np.isfinite(made[RESPONSE]) & ~made.pop(_NO_PREVIOUS, np.False_)
+    if (failed := layout.by_subject(invalid) > 0).any():
         raise InputError(f"The model gives no valid response at the parameters of {layout.named(failed)}.")
 
     of_outcomes = isinstance(response, Choice) and not response.arms and behaviour.info.outcome_labels
@@ -206,7 +211,7 @@ class _ClosedLoop(NamedTuple):
             raise InputError(
                 "The environment must return the observer's arguments by name, as in {'x': reward}."
             )
-        for name in example.keys() - known.keys():
+        for name in example.keys() - set(known):
             raise InputError(
                 f"The environment returns {name!r}, which the observer lacks. {suggest(name, known)}"
             )
@@ -240,10 +245,17 @@ class _ClosedLoop(NamedTuple):
                 jax.random.split(key, 1 + len(previous)),
                 inputs | scan.predict(state, data, generated),
             )
-            responses = scorer.draw(keys[0], {n: inputs[n] for n in scan.inputs}, parameters, previous)
+            inputs = {name: inputs[name] for name in scan.inputs}
+            responses = scorer.draw(keys[0], inputs, parameters, previous)
+            # An observer that lacks its previous outcome predicts nothing, so a choice is a guess.
+            blind = _any_nan(batch_first(state.previous), len(previous))
+            responses = jnp.where((_any_nan(inputs, len(previous)) & ~blind)[:, None], jnp.nan, responses)
             new = jax.vmap(react)(keys[1:], responses[:, 0], columns)
+            new[RESPONSE] = jnp.where(jnp.isnan(responses[:, 0]), jnp.nan, new[RESPONSE])
+            new[_NO_PREVIOUS] = blind
             seen = {name: jnp.where(answers, new[name].T, jnp.nan).T for name in generated}
-            return (scan.update(state, data, seen), jnp.where(answers[:, None], responses, previous)), new
+            previous = jnp.where(answers[:, None] & ~jnp.isnan(responses), responses, previous)
+            return (scan.update(state, data, seen), previous), new
 
         start = scan.init(standard[: len(scan.priors)], generated), likelihood.previous[:, :1]
         columns = {name: behaviour.observer.cells(name)[0].swapaxes(0, 1) for name in self.columns}
@@ -252,13 +264,19 @@ class _ClosedLoop(NamedTuple):
         return {n: np.asarray(v).swapaxes(0, 1) for n, v in jax.lax.scan(step, start, trials)[1].items()}
 
 
+def _any_nan(arrays: Mapping[str, Array], sequences: int) -> Array:
+    """For each sequence, which is on the first axis, whether any of the arrays holds a NaN."""
+    flags = [jnp.isnan(values).reshape(sequences, -1).any(axis=1) for values in arrays.values()]
+    return jnp.stack([jnp.zeros(sequences, bool), *flags]).any(axis=0)
+
+
 def _require_causal_order(behaviour: Behaviour, generated: list[str]) -> None:
     """The response must reach the observer, and may read nothing that follows it."""
     response, info = behaviour.candidate.response, behaviour.info
     late = [
         name
         for name in map(behaviour.column_behind, behaviour.pilot.inputs)
-        if (name in info.outputs and name != PREDICTION and not name.endswith(BEFORE))
+        if (name in info.outputs and name not in info.before)
         or fold(name) in map(fold, generated)
         or (name == PREVIOUS and response.indicators)
     ]

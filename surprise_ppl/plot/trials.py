@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from surprise_ppl.data import encode
 from surprise_ppl.data.names import TRIAL
-from surprise_ppl.plan import CLASS, ERROR_SUFFIX
+from surprise_ppl.plan import CLASS, ERROR_SUFFIX, LEARNER
 from surprise_ppl.plot.selection import Selection, select, unwrapped_copies
 from surprise_ppl.plot.style import (
     COLOURS,
@@ -82,7 +82,9 @@ def plot_trials(result: xr.Dataset, /, *, path: Destination = None, **selection:
         # The legend and the caption say which swept values are shown.
         rule = re.sub(r"=\[.*?\]", " swept", result.attrs["rule"])
         rule = re.sub(r"\d+\.\d{7,}(e-\d+)?", lambda number: short_text(float(number[0])), rule)
-        heading = f"{result.attrs['model']} observer, {rule}"
+        heading = (
+            rule if result.attrs.get("engine") == LEARNER else f"{result.attrs['model']} observer, {rule}"
+        )
         caption = selected.caption
         if "ess" in result:
             caption += "; " * bool(caption) + "bands other than ± sd are ± 2 Monte Carlo standard errors"

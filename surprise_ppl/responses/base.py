@@ -19,8 +19,11 @@ from jax import Array
 
 from surprise_ppl.data import fold
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.learner import named_arguments
+from surprise_ppl.measures import BELIEFS, MeasureFunction, name_of
+from surprise_ppl.plan import AFTER
 
-RESPONSE, PREDICTION, PREVIOUS = "response", "prediction", "previous"
+RESPONSE, PREDICTION, PREVIOUS, VALUES = "response", "prediction", "previous", "values"
 BEFORE, LAST = "_before", "_last"
 STATISTICS = ("mean", "mode")
 
@@ -34,8 +37,12 @@ class ObserverInfo(NamedTuple):
     """All that a response model knows about the observer."""
 
     outputs: Collection[str]  # the outputs that it can compute
+    before: Mapping[
+        str, Collection[str]
+    ]  # those known before the outcome, with the arguments that each reads
+    measures: Collection[MeasureFunction]  # the user's functions that are among them
     columns: Collection[str]  # the data's columns, and the arguments that they feed
-    latents: tuple[str, ...]  # the names of its latent sites
+    latents: tuple[str, ...]  # the names of its latent sites, of which a learner has none
     by_previous: Collection[str]  # the latent sites that have a row for each previous outcome
     probabilities: Collection[str]  # the outputs that are probabilities
     periods: Mapping[str, float]  # a full turn, for each output that is an angle
@@ -44,7 +51,6 @@ class ObserverInfo(NamedTuple):
     outcome_sd: float
     outcome_labels: list[Any] | None
     classes: int | None  # the number of possible outcomes, if they are classes
-    conditions: Collection[str]  # the arguments on which the outcome's distribution depends
     covariates: tuple[str, ...]  # the other arguments that take one number from the data on each trial
     indices: Collection[str]  # the covariates that could select an element of a latent site
     unfed_index: str | None  # an argument that looks like an index, but that no column feeds
@@ -135,6 +141,16 @@ class Response:
         """The column and the label of each input that is 1 where that column has that label, and else 0."""
         return {}
 
+    def measures(self, parameters: Collection[str]) -> list[MeasureFunction]:
+        """The functions that the observer must compute as outputs.
+
+        A readout is one if it takes the `beliefs`, or one of the observer's `parameters`.
+        """
+        if not callable(readout := getattr(self, "readout", None)):
+            return []
+        needed = {name for name, one in named_arguments(readout).items() if one.default is one.empty}
+        return [readout] if needed & {BELIEFS, *parameters} else []
+
     def with_parameters(self, values: Mapping[str, Parameter]) -> Self:
         return replace(self, **values)  # type: ignore[type-var]
 
@@ -221,6 +237,8 @@ class Readout(NamedTuple):
     @classmethod
     def of(cls, choice: ReadoutChoice, suffix: str, observer: ObserverInfo) -> Readout:
         """The `suffix` of the belief to read is `BEFORE`, `LAST`, or empty for that after the outcome."""
+        if choice in observer.measures:
+            choice = name_of(choice)
         if callable(choice):
             arguments = arguments_to_fill(choice, observer)
             inputs = tuple(_timed(name, suffix, observer) for name in arguments)
@@ -233,7 +251,10 @@ class Readout(NamedTuple):
                 'readout="prediction" is made before the trial\'s outcome, but timing="after" follows it. '
                 'Use readout="mean" for the belief after the outcome, or timing="before".'
             )
-        if choice not in STATISTICS:
+        if choice in STATISTICS and not observer.latents and choice not in observer.outputs:
+            name = learners_output(observer, *[PREDICTION] * (choice == "mean"))
+            return cls((_timed(name, suffix, observer) if suffix else name + AFTER,))
+        if choice not in STATISTICS or not observer.latents:
             return cls((_timed(choice, suffix, observer),))
         if len(observer.latents) > 1 and "mean" not in observer.latents:
             raise InputError(
@@ -258,7 +279,7 @@ class Readout(NamedTuple):
         return jax.eval_shape(lambda inputs: self(inputs), dict(pilot.inputs)).shape[2:]
 
     def is_probability(self, observer: ObserverInfo) -> bool:
-        stem = self.inputs[0].removesuffix(BEFORE).removesuffix(LAST)
+        stem = self.inputs[0].removesuffix(BEFORE).removesuffix(LAST).removesuffix(AFTER)
         return self.function in (None, _row) and stem in observer.probabilities
 
 
@@ -269,14 +290,29 @@ def require_readout(choice: object) -> None:
         )
 
 
+def learners_output(observer: ObserverInfo, *usual: str) -> str:
+    """The first of the usual readouts that a learner gives before the outcome."""
+    for name in usual:
+        if name in observer.before:
+            return name
+    wanted = f"{' or '.join(map(repr, usual))} before the outcome" if usual else "mode"
+    raise InputError(
+        f"The learner gives no {wanted}. Say what the response expresses, with `readout`. Its `predict` "
+        f"gives {listed(observer.before) or 'no outputs'}."
+    )
+
+
 def _timed(name: str, suffix: str, observer: ObserverInfo) -> str:
     """Name the input that `name` means at the time of the response. It may use nothing that comes later."""
-    predicts_choice = name == PREDICTION and set(observer.chosen) & set(observer.conditions)
+    predicts_choice = set(observer.chosen) & set(observer.before.get(name, ()))
     if predicts_choice or fold(name) in map(fold, (RESPONSE, *observer.chosen)):
         raise InputError(f"The readout can't use {name!r}, which depends on the response that it explains.")
-    if not suffix or name == PREDICTION or name.endswith(BEFORE):
+    if not suffix:
+        follows = name != PREDICTION and not name.endswith(BEFORE) and name + AFTER in observer.outputs
+        return name + AFTER if follows else name
+    if name in observer.before:
         return name
-    if name + BEFORE in observer.outputs:
+    if name + BEFORE in observer.before:
         return name + suffix
     if name in observer.outputs or fold(name) in map(fold, observer.outcomes):
         raise _needs_outcome(repr(name))

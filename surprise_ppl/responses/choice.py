@@ -36,7 +36,8 @@ class Choice(Response):
     Args:
         readout: The belief's "mean" or "mode"; any output's name; or a function of one trial, whose
             arguments are named after outputs and columns. A summary such as `p_mean` is that of the belief
-            before the outcome. One number is the probability of option 1 of two.
+            before the outcome. One number is the probability of option 1 of two. A learner's "mean" is its
+            `values` for a choice among arms, and otherwise its `prediction`.
         arms: Whether the options are the arms of a bandit, each with its own element of the latent site.
             By default they are if the response feeds, or equals, one of the observer's arguments.
     """
@@ -59,14 +60,18 @@ class Choice(Response):
         return observer.chooses if self.arms is None else self.arms
 
     def _readout(self, observer: ObserverInfo) -> Readout:
-        if self.readout in base.STATISTICS and not self._has_arms(observer):
+        arms = self._has_arms(observer)
+        if self.readout in base.STATISTICS and not arms:
             if observer.classes is None:
                 raise InputError(
                     "The observer's outcomes are not classes, so there is nothing to choose among. For a "
                     "bandit give arms=True, and otherwise a `readout` that returns each option's value."
                 )
-            if self.readout == "mean":
+            if self.readout == "mean" and observer.latents:
                 return Readout((base.PREDICTION,))
+        if self.readout == "mean" and not observer.latents and "mean" + base.BEFORE not in observer.before:
+            usual = (base.VALUES, base.PREDICTION) if arms else (base.PREDICTION, base.VALUES)
+            return Readout.of(base.learners_output(observer, *usual, "mean"), base.BEFORE, observer)
         return Readout.of(self.readout, base.BEFORE, observer)
 
     def inputs(self, observer: ObserverInfo) -> tuple[str, ...]:
@@ -113,7 +118,8 @@ class _Softmax(base.Scorer):
         return jnp.log(sum(jnp.where(prepared == option, share, 0) for option, share in options))
 
     def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
-        return jax.random.categorical(key, jnp.log(self._probabilities(inputs, parameters)), 0).astype(float)
+        logs = jnp.nan_to_num(jnp.log(self._probabilities(inputs, parameters)))  # With no values, it guesses.
+        return jax.random.categorical(key, logs, 0).astype(float)
 
 
 class Arm(NamedTuple):

@@ -1,7 +1,7 @@
 """Continuous responses with Student-t noise: reports on a slider or a dial, and regressions on surprise."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,7 @@ from jax.scipy.special import gammaln, log_ndtr
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.measures import MeasureFunction, name_of
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.responses import base
 from surprise_ppl.responses.base import Arrays, Kind, ObserverInfo, Parameter, Pilot, Readout, Response
@@ -37,6 +38,7 @@ class Estimate(Response):
             the forgetting in between.
         readout: The belief's "mean" or "mode"; any output's name; or a function of one trial, whose
             arguments are named after outputs and columns. A summary such as `p_mean` follows `timing`.
+            A learner's "mean" is its `prediction`, or after the outcome its `prediction_after`.
         noise: The scale of the noise, in the reports' unit.
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
         repeat: By default it is fitted if a tenth of all reports repeat the last one, and is otherwise 0.
@@ -201,8 +203,8 @@ class Linear(Response):
     """response = intercept + Σ slope·predictor + Student-t noise.
 
     Args:
-        predictors: Names of the observer's outputs, and of any columns to adjust for. A column of labels
-            has a slope for each level after the first, which is its difference from the first.
+        predictors: Names of the observer's outputs, your own measures, and any columns to adjust for. A
+            column of labels has a slope for each level after the first, which is its difference from it.
         log: Whether it is the response's logarithm that is linear, as suits reaction times.
         centre: Whether each predictor is taken from its mean over the subject's responses, so that the
             intercept is the typical response. Otherwise it is entangled with the slopes, and NUTS is slow.
@@ -212,7 +214,7 @@ class Linear(Response):
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
     """
 
-    predictors: str | Sequence[str] = "shannon"
+    predictors: str | MeasureFunction | Sequence[str | MeasureFunction] = "shannon"
     _: KW_ONLY
     log: bool = False
     centre: bool = True
@@ -223,7 +225,7 @@ class Linear(Response):
     _indicators: Mapping[str, tuple[str, Any]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.predictors, Sequence) or not all(isinstance(n, str) for n in self.predictors):
+        if not all(isinstance(one, str) or callable(one) for one in self._predictors):
             raise InputError(f"`predictors` must name outputs or columns, not be {self.predictors!r}.")
         if not isinstance(self.slopes, Mapping | None):
             raise InputError(f"`slopes` must map predictors to values or priors, not be {self.slopes!r}.")
@@ -234,9 +236,16 @@ class Linear(Response):
         self._require_within(0, math.inf, "noise", "degrees")
 
     @property
+    def _predictors(self) -> Sequence[Any]:
+        several = isinstance(self.predictors, Sequence) and not isinstance(self.predictors, str)
+        return self.predictors if several else [self.predictors]  # type: ignore[return-value]
+
+    @property
     def _slopes(self) -> dict[str, Parameter]:
-        names = [self.predictors] if isinstance(self.predictors, str) else self.predictors
-        return {name: (self.slopes or {}).get(name) for name in names}
+        return {name: (self.slopes or {}).get(name) for name in map(name_of, self._predictors)}
+
+    def measures(self, parameters: Collection[str] = ()) -> list[MeasureFunction]:
+        return [*filter(callable, self._predictors)]
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -254,8 +263,11 @@ class Linear(Response):
 
     def with_levels(self, levels_of: Callable[[str], base.Levels | None]) -> Self:
         slopes, indicators = dict[str, Parameter](), dict(self._indicators)
+        functions = {name_of(function): function for function in self.measures()}
+        if len(functions) < len(set(self.measures())):
+            raise InputError("Two predictors are functions of the same name. Rename one.")
         for name, given in self._slopes.items():
-            if name in self._indicators or (levels := levels_of(name)) is None:
+            if name in (*self._indicators, *functions) or (levels := levels_of(name)) is None:
                 slopes[name] = given
                 continue
             for level, slope in _slopes_by_level(name, levels.present, given).items():
@@ -264,7 +276,8 @@ class Linear(Response):
                 if term != name and term in (*slopes, *self._slopes):
                     raise InputError(f"Two predictors would both be called {term!r}. Rename one.")
                 slopes[term], indicators[term] = slope, (name, level)
-        return replace(self, predictors=tuple(slopes), slopes=slopes, _indicators=indicators)
+        predictors = tuple(functions.get(name, name) for name in slopes)
+        return replace(self, predictors=predictors, slopes=slopes, _indicators=indicators)
 
     def inputs(self, observer: ObserverInfo) -> tuple[str, ...]:
         return tuple(self._slopes)

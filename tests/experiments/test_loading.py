@@ -107,3 +107,79 @@ def test_a_users_rule_is_fitted(command, own):
 )
 def test_mistakes_in_naming_code(command, own, setting, message):
     assert message in command(f"{TABLE} {setting}", succeeds=False).err
+
+
+LEARNER = """
+import dataclasses
+import jax.numpy as jnp
+import surprise_ppl as sp
+from shares import SHARE
+
+@dataclasses.dataclass(frozen=True)
+class Tracker(sp.Learner):
+    rate: sp.Parameter = sp.between(0, 1)
+    copies: int = 1
+
+    def init(self, start=0.0):
+        return jnp.full(self.copies, start)
+
+    def predict(self, level):
+        return level, {"prediction": level.mean()}
+
+    def update(self, level, x):
+        new = level + SHARE * self.rate * (x - level)
+        return new, {"level": new.mean(), "shannon": ((x - level.mean()) ** 2 + jnp.log(2 * jnp.pi)) / 2}
+
+def scaled(level):
+    return 2 * level
+"""
+TRACKER = f"{TABLE} observer=lab/learner.py:Tracker"
+
+
+@pytest.fixture
+def learner(own):
+    Path("lab/learner.py").write_text(LEARNER)
+
+
+def test_a_learner_and_a_measure_are_swept_and_run_again_once_they_change(command, learner):
+    axes = "observer.rate=0.2,0.6 observer.copies=1,2 outputs=[lab/learner.py:scaled]"
+    for factor, share, before in ((2, 0.5, ""), (2, 0.5, ", 2 finished before"), (3, 0.5, ""), (3, 0.25, "")):
+        Path("lab/learner.py").write_text(LEARNER.replace("2 * level", f"{factor} * level  # {before}"))
+        Path("lab/shares.py").write_text(f"SHARE = {share}")
+        assert f"2 jobs in s{before}\n" in command(f"-m {TRACKER} {axes} hydra.sweep.dir=s").out
+        found = sp.load("s")["observer.copies=2"]["scaled"] / factor
+        assert_allclose(found, [delta_rule(share * rate) for rate in (0.2, 0.6)])
+
+
+def test_a_learner_runs_once_beside_rules_and_shares_their_leaderboard(command, learner):
+    line = f"-m {TRACKER},gaussian observer.rate=0.4 rule=bayes,smile hydra.sweep.dir=s"
+    printed = command(line).out
+    assert "3 jobs in s\n" in printed
+    assert printed.count("Mean log predictive density of x") == 1
+    assert "Tracker" in Path("s/report.html").read_text()
+    assert_allclose(sp.load("s")["observer=custom"]["level"], delta_rule(0.2))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("", "add observer.rate="),
+        ("observer.rate=2", "from 0 to 1"),
+        ("observer.rate=1 observer.rat=1", "Did you mean 'rate'"),
+        ("observer.rate=1 rule=smile", "rule=smile has no effect on a learner"),
+        ("observer.rate=1 rule.m=0.1,1 -m", "has no effect on a learner"),
+        ("observer.rate=1 job=diagnose", "a learner holds none"),
+    ],
+)
+def test_mistakes_with_a_learner(command, learner, setting, message):
+    assert message in command(f"{TRACKER} {setting}", succeeds=False).err
+
+
+@pytest.mark.slow
+def test_a_learner_is_fitted_and_compared_with_a_rule(command, learner):
+    pd.DataFrame({"x": X, "response": delta_rule(0.35)}).to_csv("t.csv", index=False)
+    job = "job.response.noise=0.01 job.response.timing=after job.sampler.method=map job.pooling=none"
+    command(f"{TRACKER} job=fit {job} observer.rate=Uniform(0,1) hydra.run.dir=r", figures=True)
+    assert sp.fitted(sp.load("r"))["params"] == {"rate": pytest.approx(0.7, abs=0.01), "copies": 1}
+    command(f"-m {STUDY} job=compare {job} job.models=[bayes,lab/learner.py:Tracker] hydra.sweep.dir=c")
+    assert sp.load("c")["all"]["model"].values.tolist() == ["Tracker", "Bayes"]

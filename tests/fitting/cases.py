@@ -52,6 +52,7 @@ def reports(rates, trials=30, noise=3.0, seed=0):
 
 
 def checked(model, data, response, rule=HALF, params=None):
+    rule = sp.rules.Bayes() if isinstance(model, sp.Learner) else rule
     candidate = Candidate(model, rule, params or {}, response)
     return Behaviour(candidate, candidate.read(data, None), Options(by=None))
 

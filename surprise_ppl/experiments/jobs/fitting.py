@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import pkgutil
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,20 +17,30 @@ from surprise_ppl.checks import JOB
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.experiments import terminal
-from surprise_ppl.experiments.config import CONF, CUSTOM, TARGET, is_address, options_of, require_known
+from surprise_ppl.experiments.config import (
+    ADDRESS_KEYS,
+    CONF,
+    CUSTOM,
+    TARGET,
+    is_address,
+    options_of,
+    require_known,
+)
 from surprise_ppl.experiments.folders import Writer
 from surprise_ppl.experiments.loading import call_target, load_code, load_target, with_priors
+from surprise_ppl.experiments.prepare import model_and_params
 from surprise_ppl.experiments.results import load
 from surprise_ppl.experiments.run import Outcome
 from surprise_ppl.experiments.study import Study
 from surprise_ppl.experiments.terminal import stages
-from surprise_ppl.experiments.tracing import parameters_of
+from surprise_ppl.experiments.tracing import is_learner, parameters_of
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
 from surprise_ppl.fitting.fit import fit
 from surprise_ppl.fitting.model_checks import learning_rates, recover
 from surprise_ppl.fitting.observer import Candidate
 from surprise_ppl.fitting.simulate import simulate
 from surprise_ppl.responses import Choice, Estimate
+from surprise_ppl.rules import Bayes
 from surprise_ppl.sampling.nuts import DrawsWarning, voiced
 
 _PRINTED = ("elpd", "difference", "difference_se", "subjects_won", "pareto_k", "held_out_difference", "r_hat")
@@ -58,20 +69,19 @@ def run_fit(
     )
     simulations = Simulations(study, by, change)
     with stages() as progress:
-        result = fit(data=study.data, **vars(candidate), **options, progress=progress)
+        result = fit(data=study.data, **candidate.keywords, **options, progress=progress)
     simulations.add(result.attrs["rule"], candidate, result)
     figures, tables = simulations.files()
 
     summary = summary_of(result)
     shared = summary[~summary["of_a_subject"]]
     columns = [name for name in ("parameter", "mean", "sd", "5%", "95%", "r_hat") if name in summary]
+    group, ranges = "rule" if candidate.owner == "rule" else "observer", learner.ranges(candidate.part)
     notes = [
-        f"{name} is fixed at {value}. To fit it, give it a prior in quotes, as in 'rule.{name}={example}'."
-        for name, value in learner.parameters(candidate.rule).items()
+        f"{name} is fixed at {value}. To fit it, give it a prior in quotes, as in "
+        f"'{group}.{name}={_example_prior(*ranges[name])}'."
+        for name, value in learner.parameters(candidate.part).items()
         if isinstance(value, int | float)
-        for example in [
-            "Beta(2,2)" if learner.ranges(candidate.rule)[name][1] == 1 else "LogNormal(-1.5,1.5)"
-        ]
     ]
     if "r_hat" in (mixing := worst_diagnostics(result)):
         notes.append(
@@ -87,6 +97,12 @@ def run_fit(
         {"parameters.png": lambda path: plot.plot_fit(result, path=path), **figures},
         {"estimates.tsv": estimates_of(result), **tables},
     )
+
+
+def _example_prior(low: float, high: float) -> str:
+    if math.isinf(high):
+        return "Normal(0,2)" if math.isinf(low) else "LogNormal(-1.5,1.5)"
+    return "Beta(2,2)" if (low, high) == (0, 1) else f"Uniform({low:g},{high:g})"
 
 
 def run_compare(
@@ -116,7 +132,7 @@ def run_compare(
     for name, candidate in candidates.items():  # A fit may be large, so only its summaries are kept.
         with stages(f"{name}: ") as progress, warnings.catch_warnings(action="ignore", category=DrawsWarning):
             own = candidate.own_options(options, candidates.values())
-            result = fit(data=study.data, **vars(candidate), **own, progress=progress)
+            result = fit(data=study.data, **candidate.keywords, **own, progress=progress)
         with terminal.working(f"{name}: Cross-validating"):
             scored[name], parameters[name] = scores(result, leave_out), summary_of(result)
         mixing[name], estimates[name] = worst_diagnostics(result), estimates_of(result)
@@ -167,14 +183,14 @@ def run_recover(
     """Simulate responses on the data's sequences and fit them again, to see what the design can tell."""
     if models is None:
         own = own_candidate(study, response)
-        candidates = {type(own.rule).__name__: own}
+        candidates = {type(own.part).__name__: own}
     else:
         candidates = listed_candidates(study, models, priors, response)
     with stages() as progress:
         result = recover(
             study.model,
             study.data,
-            rule={name: vars(candidate) for name, candidate in candidates.items()},
+            rule={name: candidate.keywords for name, candidate in candidates.items()},
             response=next(iter(candidates.values())).response,
             truth=_truth(truth, candidates),
             subjects=subjects,
@@ -225,16 +241,17 @@ class ListedModel(NamedTuple):
     rule: dict[str, Any]
     observer: dict[str, Any]  # The arguments that differ from those of the `observer` group.
     response: dict[str, Any]
+    learner: dict[str, Any] | None = None  # These settings replace the whole `observer` group.
 
 
 def listed_models(models: Any, priors: Any, response: Any) -> Iterator[ListedModel]:
-    """Read `job.models`. An entry is a rule, or has the keys `rule`, `name`, `observer` and `response`.
+    """Read `job.models`. An entry is a rule or a learner, or a mapping with one as `rule` or `learner`.
 
-    Its other keys are the rule's parameters, and `priors` stand in for those that it leaves out.
+    A mapping may have a `name`, an `observer` and a `response`. Its other keys are the rule's or the
+    learner's parameters, and `priors` stand in for those that it leaves out.
     """
     if not (isinstance(models, list) and models):
         raise InputError(f"job.models must be a list, such as [smile,delta], not {models!r}.")
-    known = [option for option in options_of("rule") if option != CUSTOM]
     for entry in models:
         own = dict(entry) if isinstance(entry, dict) else {"rule": entry}
         name, observer, changes = own.pop("name", None), own.pop("observer", {}), own.pop("response", {})
@@ -242,31 +259,53 @@ def listed_models(models: Any, priors: Any, response: Any) -> Iterator[ListedMod
             raise InputError(
                 "job.priors, job.response, and a model's `observer` and `response` must be mappings."
             )
-        defaults: Any = {TARGET: (kind := own.pop("rule", None))}
-        if kind in known:
-            defaults = OmegaConf.to_container(OmegaConf.load(CONF / "rule" / f"{kind}.yaml"))
-        elif not is_address(kind):
-            raise InputError(
-                f"job.models: there is no rule {kind!r}. {suggest(kind, [*known, 'FILE.py:NAME'])}"
-            )
-        parameters = inspect.signature(load_target("rule", defaults[TARGET])).parameters
-        usual = {key: prior for key, prior in priors.items() if key in parameters}
+        code, defaults = _rule_or_learner(own.pop("rule", None) or own.pop("learner", None))
+        usual = {key: prior for key, prior in priors.items() if key in inspect.signature(code).parameters}
         shared = {} if changes.get("kind", response.get("kind")) != response.get("kind") else response
-        yield ListedModel(name, defaults | usual | own, observer, shared | changes)
+        if is_learner(code):
+            yield ListedModel(name, {}, {}, shared | changes, defaults | usual | observer | own)
+        else:
+            yield ListedModel(name, defaults | usual | own, observer, shared | changes)
+
+
+def _rule_or_learner(kind: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the class that an entry of `job.models` names, and the settings of its config."""
+    if is_address(kind):
+        code = load_target("rule", kind)
+        return code, {"model" if is_learner(code) else TARGET: kind}
+    known: dict[str, Any] = {}
+    for group, key in ADDRESS_KEYS.items():
+        for option in (option for option in options_of(group) if option != CUSTOM):
+            settings: Any = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{option}.yaml"))
+            code = pkgutil.resolve_name(settings[key])
+            if group == "rule" or is_learner(code):
+                known[option] = code, settings
+    if kind not in list(known):
+        hint = suggest(kind, [*known, "FILE.py:NAME"])
+        raise InputError(f"job.models: there is no rule {kind!r}, and no such learner. {hint}")
+    return known[kind]
 
 
 def listed_candidates(study: Study, models: Any, priors: Any, response: Any) -> dict[str, Candidate]:
     candidates = {}
     with_priors(priors, "job.priors")  # A mistake in one of these is reported under its own key.
     for entry in listed_models(models, priors, response):
-        require_known("observer", entry.observer, parameters_of(study.model), "the observer")
-        rule = call_target("rule", with_priors(entry.rule, "job.models"))
-        if (name := str(entry.name or type(rule).__name__)) in candidates:
+        if entry.learner:
+            code = load_code(entry.learner["model"], "job.models")
+            model, params = model_and_params(code, with_priors(entry.learner, "job.models"))
+            candidate = Candidate(model, Bayes(), params, _response(entry.response))
+        elif isinstance(study.model, learner.Learner):
+            raise InputError(
+                "job.models has a rule, which needs a NumPyro `observer`. List learners beside it."
+            )
+        else:
+            require_known("observer", entry.observer, parameters_of(study.model), "the observer")
+            rule = call_target("rule", with_priors(entry.rule, "job.models"))
+            params = _params(study) | with_priors(entry.observer, "job.models.observer")
+            candidate = Candidate(study.model, rule, params, _response(entry.response))
+        if (name := str(entry.name or type(candidate.part).__name__)) in candidates:
             raise InputError(f"job.models has {name!r} twice. Give each a `name`.")
-        params = _params(study) | with_priors(entry.observer, "job.models.observer")
-        candidates[name] = Candidate(study.model, rule, params, _response(entry.response)).for_data(
-            study.data
-        )
+        candidates[name] = candidate.for_data(study.data)
     return candidates
 
 
@@ -296,6 +335,9 @@ def _response(settings: Any) -> responses.Response:
         raise InputError(f"job.response.{key} is not a setting of kind={kind}. {suggest(key, known)}")
     if ":" in str(options.get("readout")):
         options["readout"] = load_code(options["readout"], "job.response.readout")
+    if given := options.get("predictors"):
+        key, each = "job.response.predictors", given if isinstance(given, list) else [given]
+        options["predictors"] = [load_code(one, key) if is_address(one) else one for one in each]
     return _RESPONSES[kind](**options)
 
 
@@ -346,7 +388,8 @@ class Simulations:
     def add(self, name: str, candidate: Candidate, fit: xr.DataTree) -> None:
         if not fit.attrs["response_decides_outcome"]:
             with terminal.working("Simulating"):
-                simulated = simulate(data=self._study.data, truth=fit, **vars(candidate), **self._options)
+                options = self._options | ({"engine": "auto"} if candidate.owner == "learner" else {})
+                simulated = simulate(data=self._study.data, truth=fit, **candidate.keywords, **options)
             self._sources[name] = simulated
             self._responses.append(candidate.response)
 

@@ -23,7 +23,7 @@ from surprise_ppl.experiments.folders import Writer
 from surprise_ppl.experiments.run import Outcome
 from surprise_ppl.experiments.scores import headline, pooled, scores_of, squared_error
 from surprise_ppl.experiments.study import Study, run_in_parts
-from surprise_ppl.learner import parameters
+from surprise_ppl.learner import Learner, parameters
 from surprise_ppl.plot.fits import PLOTS, plot_draws
 from surprise_ppl.plot.selection import WINDOW, first_sequence, outer_dims, period_of
 from surprise_ppl.rules import Delta, Rule
@@ -104,6 +104,7 @@ def summarised(study: Study, **changes: object) -> xr.Dataset:
 
 def run_against_delta(study: Study, rates: int) -> Outcome:
     """Compare the rule with fixed delta rules, by the error of the belief's mean from a task's truth."""
+    _require_belief(study, "against_delta")
     if type(rates) is not int or rates < 1:
         raise InputError(f"job.rates must be a whole number, 1 or more, not {rates!r}.")
     if any(isinstance(value, list) for value in study.options["params"].values()):
@@ -145,6 +146,12 @@ def run_against_delta(study: Study, rates: int) -> Outcome:
         },
         scores=scores,
     )
+
+
+def _require_belief(study: Study, job: str) -> Any:
+    if isinstance(study.model, Learner):
+        raise InputError(f"job={job} needs a NumPyro observer's belief, and a learner holds none.")
+    return study.model
 
 
 def _rmse(study: Study, scores: xr.Dataset) -> xr.DataArray:
@@ -189,6 +196,7 @@ def run_diagnose(
     """Draw the belief after one trial by NUTS, and check the engine against those draws."""
     import arviz
 
+    model = _require_belief(study, "diagnose")
     if not isinstance(sequence or {}, dict):
         raise InputError(
             f"job.sequence must give labels, as in job.sequence.subject=03, not be {sequence!r}."
@@ -196,7 +204,7 @@ def run_diagnose(
     data, place = _one_sequence(study, sequence or {})
     with terminal.working("NUTS"):
         tree = belief_draws(
-            study.model, data, trial=trial, draws=draws, chains=chains, **study.keywords("rule", "params")
+            model, data, trial=trial, draws=draws, chains=chains, **study.keywords("rule", "params")
         )
     check = check_engine(tree).reset_index()
     summary = arviz.summary(tree, round_to="none").rename_axis("element").reset_index()
