@@ -69,6 +69,8 @@ def _variants(study: Study) -> Iterator[Study]:
                 changed = prepare({**settings, "observer": entry.learner}, lambda _: study.traced.data)
                 assert isinstance(changed, Study)
                 yield changed
+                # The study's own model may yet import the modules beside it.
+                load_code(settings["observer"]["model"], "observer.model")
             elif entry.observer or not is_built_in(entry.rule[TARGET]):
                 observer = {**settings["observer"], **entry.observer}
                 nested = observer.get("params") or {}
