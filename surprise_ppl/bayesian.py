@@ -517,7 +517,8 @@ def _learn(rule: TracedRule, arguments: Mapping[str, Array], answers: _Answers) 
         return POSTERIOR if blend == POSTERIOR else blend, gamma, state
     # Each power is computed once and stored, since every element of the belief uses it.
     varying = {id(power): power for power in blend if isinstance(power, Array)}
-    stored = held(varying)
+    # JAX would sort a dict by these addresses, and so trace a different program each time.
+    stored = dict(zip(varying, held([*varying.values()]), strict=True))
     return Blend(*(stored.get(id(power), power) for power in blend)), stored.get(id(gamma), gamma), state
 
 
