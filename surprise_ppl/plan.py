@@ -396,12 +396,12 @@ def _described(output: str, source: str) -> Description:
 
 
 def _returned(result: Any, method: str) -> _Returned:
-    dicts = result[1:] if isinstance(result, tuple) and len(result) in (2, 3) else [None]
+    dicts: Any = result[1:] if isinstance(result, tuple) and len(result) in (2, 3) else [None]
     if not all(isinstance(one, Mapping) and all(isinstance(name, str) for name in one) for one in dicts):
         raise InputError(f"{method} must return the state and a dict of outputs, as in `return state, {{}}`.")
-    state, outputs, faults, *_ = *result, {}
+    outputs, faults = result[1], result[2] if len(result) == 3 else {}
     return _Returned(
-        state,
+        result[0],
         OrderedDict((name, jnp.asarray(value, float)) for name, value in outputs.items()),
         OrderedDict((message, jnp.any(jnp.asarray(flags))) for message, flags in faults.items()),
     )

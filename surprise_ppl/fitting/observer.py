@@ -332,7 +332,10 @@ class Observer:
         """Compute those `inputs` that come from outputs. Also return a scan that does so at other values."""
         run = self._run
         outputs = [output for name in inputs for output in base.outputs_behind(name, self.info.outputs)]
-        asked = [*self._measures.values(), *(name for name in outputs if name not in self._measures)]
+        asked: list[Any] = [
+            *self._measures.values(),
+            *(name for name in outputs if name not in self._measures),
+        ]
         run.plan = run.sequences.plan(run.request, asked or self._own[:1])
         values = base.inputs_from(run.collect(), inputs)
         plan = run.plan.differentiable()

@@ -388,7 +388,7 @@ class Simulations:
     def add(self, name: str, candidate: Candidate, fit: xr.DataTree) -> None:
         if not fit.attrs["response_decides_outcome"]:
             with terminal.working("Simulating"):
-                options = self._options | ({"engine": "auto"} if candidate.owner == "learner" else {})
+                options: Any = self._options | ({"engine": "auto"} if candidate.owner == "learner" else {})
                 simulated = simulate(data=self._study.data, truth=fit, **candidate.keywords, **options)
             self._sources[name] = simulated
             self._responses.append(candidate.response)
