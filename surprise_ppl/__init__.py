@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from surprise_ppl import engines, observers, plot, responses, rules, tasks, vision
+    from surprise_ppl import engines, learners, observers, plot, responses, rules, tasks, vision
     from surprise_ppl.data import read_trials
     from surprise_ppl.data.events import write_events
     from surprise_ppl.data.sidecars import CollinearityWarning
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from surprise_ppl.sampling.surprise import surprise
 
 # Each name is imported on first use, so that the command can answer --help without loading JAX.
-_SUBPACKAGES = ("engines", "observers", "plot", "responses", "rules", "tasks", "vision")
+_SUBPACKAGES = ("engines", "learners", "observers", "plot", "responses", "rules", "tasks", "vision")
 _HOMES = {
     "Beliefs": "measures",
     "Blend": "engines.interface",
@@ -86,6 +86,7 @@ __all__ = [
     "fit",
     "fitted",
     "fixed",
+    "learners",
     "learning_rates",
     "load",
     "measure",

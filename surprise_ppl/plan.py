@@ -386,7 +386,8 @@ def _available(steps: Function) -> dict[str, Any]:
     """The traced value that each of a learner's outputs has the shape of."""
     before, after = (returned.outputs for returned in steps.result)
     own = {**before, **after}
-    return own | {name + AFTER: value for name, value in before.items() if name + AFTER not in own}
+    again = {name + AFTER: value for name, value in before.items() if not name.endswith("_before")}
+    return own | {name: value for name, value in again.items() if name not in own}
 
 
 def _described(output: str, source: str) -> Description:

@@ -308,8 +308,7 @@ def _timed(name: str, suffix: str, observer: ObserverInfo) -> str:
     if predicts_choice or fold(name) in map(fold, (RESPONSE, *observer.chosen)):
         raise InputError(f"The readout can't use {name!r}, which depends on the response that it explains.")
     if not suffix:
-        follows = name != PREDICTION and not name.endswith(BEFORE) and name + AFTER in observer.outputs
-        return name + AFTER if follows else name
+        return name + AFTER if name != PREDICTION and name + AFTER in observer.outputs else name
     if name in observer.before:
         return name
     if name + BEFORE in observer.before:
