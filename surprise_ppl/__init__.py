@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from surprise_ppl.fitting.simulate import simulate
     from surprise_ppl.learner import Learner, Parameter, between
     from surprise_ppl.measures import Beliefs, measure
+    from surprise_ppl.model.states import local, state
     from surprise_ppl.rules import Rule
     from surprise_ppl.sampling.beliefs import belief_draws, check_engine
     from surprise_ppl.sampling.nuts import DrawsWarning
@@ -53,6 +54,7 @@ _HOMES = {
     "fixed": "drivers.request",
     "learning_rates": "fitting.model_checks",
     "load": "experiments.results",
+    "local": "model.states",
     "observe": "drivers.observe",
     "pattern_averages": "fitting.signals",
     "read_trials": "data",
@@ -60,6 +62,7 @@ _HOMES = {
     "regress": "fitting.signals",
     "select_models": "fitting.compare",
     "simulate": "fitting.simulate",
+    "state": "model.states",
     "surprise": "sampling.surprise",
     "summarise": "drivers.observe",
     "trajectory": "drivers.trajectory",
@@ -89,6 +92,7 @@ __all__ = [
     "learners",
     "learning_rates",
     "load",
+    "local",
     "measure",
     "observe",
     "observers",
@@ -101,6 +105,7 @@ __all__ = [
     "rules",
     "select_models",
     "simulate",
+    "state",
     "summarise",
     "surprise",
     "tasks",

@@ -1,8 +1,8 @@
 """A NumPyro model, a rule and an engine, put together as a learner.
 
-Before each trial the rule's `forget` moves the belief. The engine then conditions it on the trial, the rule's
-`learn` says which blend comes next, and the measures are read off. The rule and the measures are traced
-first, so the engine knows what it will be asked, and can refuse.
+Before each trial the model's steps and the rule's `forget` move the belief. The engine then conditions it on
+the trial, the rule's `learn` says which blend comes next, and the measures are read off. The rule and the
+measures are traced first, so the engine knows what it will be asked, and can refuse.
 """
 
 import functools
@@ -24,6 +24,7 @@ from surprise_ppl.engines.interface import (
     DENSITIES,
     LEAK,
     LEARN,
+    LOCAL,
     MIX,
     POSTERIOR,
     Blend,
@@ -141,7 +142,9 @@ def _trace_rule(rule: Rule, program: Program, names: Namespace) -> TracedRule:
     def trace_steps(types: Any) -> tuple[Function, list[Any]]:
         def both(ask: Ask) -> _Learning:
             own, state = traced(ask), {"state": ask(STATE, types)} if types is not None else {}
-            trial = Beliefs(replace(names, outputs=available_measures(program.latents), type_of=type_of), ask)
+            trial = Beliefs(
+                replace(names, outputs=available_measures(program.summarised), type_of=type_of), ask
+            )
             forgetting, learnt = (
                 names.call(ask, own.forget, **state),
                 names.call(ask, own.learn, trial, **state),
@@ -196,7 +199,7 @@ def _type_of(program: Program, query: Query) -> Any:
         elif site.kind in (dist.CategoricalProbs, dist.CategoricalLogits):
             shape = program.graph.shape(site.parameters[0][1])
         return jax.ShapeDtypeStruct(shape, bool) if query.name == "counted" else real(*shape)
-    if query.name == "summary":
+    if query.name in ("summary", LOCAL):
         latent = _site(program, query.about[1])
         choices = [latent.density.choices] if latent.density and query.about[2] == "probabilities" else []
         return real(*latent.shape, *choices)
@@ -226,7 +229,7 @@ def _built_in_rule(rule: Rule, shapes: tuple[Any, ...], program: Program) -> Tra
 
 @functools.lru_cache(maxsize=4096)
 def _built_in_measure(name: str, program: Program, units: str) -> Measure:
-    available = available_measures(program.latents)
+    available = available_measures(program.summarised)
     names = replace(_NO_NAMES, outputs=available, type_of=functools.partial(_type_of, program))
     return Measure.of(name, available[name], names, units)
 
@@ -276,7 +279,7 @@ class BayesianPlan(Plan):
 
     def _measures(self, outputs: Outputs | None, names: Namespace, units: str) -> tuple[Measure, ...]:
         """An engine that samples adds the standard errors and its sample size by itself."""
-        program, engine, available = self.program, self.engine, available_measures(self.program.latents)
+        program, engine, available = self.program, self.engine, available_measures(self.program.summarised)
         asked = [*(outputs or self._defaults())]
         for name in [one for one in asked if isinstance(one, str)]:
             base = name if name in available else name.removesuffix(ERROR_SUFFIX)
@@ -302,7 +305,7 @@ class BayesianPlan(Plan):
 
     def _defaults(self) -> list[str]:
         summaries = [
-            (site, one) for site in self.program.latents for one in statistics_of(site) if one != "mode"
+            (site, one) for site in self.program.summarised for one in statistics_of(site) if one != "mode"
         ]
         surprises = ["shannon", "bayesian", "confidence_corrected", "gamma", "prediction"]
         return surprises + [f"{site.name}_{statistic}" for site, statistic in summaries]
@@ -360,7 +363,7 @@ class BayesianPlan(Plan):
 
     @property
     def available(self) -> list[str]:
-        return [*available_measures(self.program.latents)]
+        return [*available_measures(self.program.summarised)]
 
     @property
     def before_outcome(self) -> dict[str, list[str]]:
@@ -384,6 +387,7 @@ class BayesianPlan(Plan):
     def cost(self) -> Cost:
         cost, (forgetting, blend) = self.engine.cost(self.needs), self.rule.steps.result[:2]
         keeps_all = is_constant(forgetting.retention, 1) and is_constant(blend.belief, 1)
+        keeps_all &= self.program.latents != self.program.states  # Steps blur the past too.
         return cost._replace(
             slow=cost.slow or self.needs.asks("postdictive"), forgets=cost.forgets and not keeps_all
         )
@@ -394,7 +398,7 @@ class BayesianPlan(Plan):
 
     def axes(self, measure: Measure, event_dims: Mapping[str, tuple[str, ...]]) -> list[Axis]:
         source, count = measure.source, len(measure.shape)
-        if not (count and source and source.name in ("summary", *_OF_OUTCOME)):
+        if not (count and source and source.name in ("summary", LOCAL, *_OF_OUTCOME)):
             return super().axes(measure, event_dims)
         outcome, observed = (
             next(name for name in self.outcomes if name in event_dims),
@@ -415,7 +419,7 @@ class BayesianPlan(Plan):
 
     def periods(self, setup: Setup) -> dict[str, Array]:
         periods: dict[str, Array] = {}
-        for site in (*self.program.latents, self.program.observed[0]):
+        for site in (*self.program.summarised, self.program.observed[0]):
             stems = ["prediction"] if site.observed else [f"{site.name}_mean", f"{site.name}_mode"]
             if site.density and (slot := site.density.get("period")) is not None:
                 period = self.trial(setup).model.value(slot)
@@ -486,6 +490,8 @@ class _Answers:
                 return self.predictives.divergence()
             case ("ess",):
                 return conditioning.effective_sample_size(learnt["next"])
+            case "local", _, site, statistic:
+                return conditioning.local_summary(site, statistic)
             case "summary" | "entropy", moment, *which:
                 belief = learnt["after"] if moment == "after" else conditioning.before
                 return getattr(self.filter, query.name)(belief, *which)
@@ -535,6 +541,9 @@ class _Observer:
     def __init__(self, plan: BayesianPlan, setup: Setup) -> None:
         self._plan, self._setup, self._settings = plan, setup, plan.trial(setup)
         self._filter = plan.engine.start(self._settings, plan.needs, setup.seed)
+        # A step that reads no column is checked here, once, and not inside the scan.
+        steady = set(plan.data).isdisjoint(plan.program.arguments_of(plan.program.step_sites))
+        self._step_findings = self._settings.step_findings() if steady else None
 
     def _own_state(self, values: Any) -> Any:
         """Each island has its own history of γ, and so its own state of the rule."""
@@ -560,12 +569,14 @@ class _Observer:
         findings = absent_while_moving(steps, steps.result.forgetting, arguments, "A rule's `forget`")
         for rate in forgetting[:2]:
             findings.append((Fault(_FORGETTING), self._in_any_island(_outside(rate, 1))))
-        belief = self._filter.predict(belief, forgetting)
-        return Step((belief, own), {"retention_power": forgetting.retention}, findings)
+        trial = self._plan.trial(self._setup, arguments)
+        findings += trial.step_findings() if self._step_findings is None else self._step_findings
+        belief = self._filter.predict(belief, forgetting, trial)
+        return Step((belief, own), {"retention_power": forgetting.retention, "trial": trial}, findings)
 
     def update(self, predicted: Step, arguments: Mapping[str, Array]) -> Step:
         plan, parameters, (belief, own) = self._plan, self._setup.parameters, predicted.state
-        trial, rule = plan.trial(self._setup, arguments), plan.rule
+        trial, rule = predicted.outputs["trial"], plan.rule
         learn = jax.tree_util.Partial(functools.partial(_next_blend, rule), (arguments, parameters, own))
         conditioning = self._filter.condition_on(belief, trial, learn)
         answers = _Answers(parameters, own, self._filter, conditioning)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from surprise_ppl.checks import ARGUMENT as CHECK
-from surprise_ppl.engines.interface import DENSITIES, Blend, Statistic, on_path
+from surprise_ppl.engines.interface import DENSITIES, LOCAL, Blend, Statistic, on_path
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.learner import named_arguments
 from surprise_ppl.model.functions import ARGUMENT, Ask, Query, real
@@ -252,15 +252,19 @@ def statistics_of(site: Site) -> tuple[Statistic, ...]:
 
 @functools.lru_cache(maxsize=256)
 def available_measures(sites: Iterable[Site]) -> dict[str, MeasureFunction]:
-    """Every output of a model with these latent sites."""
+    """Every output of a model with these latent and local sites."""
     measures = dict(MEASURES)
     for moment, suffix in (("after", ""), ("before", "_before")):
         described = Description(f"entropy of the belief {moment} the trial", INFORMATION)
         measures[f"entropy{suffix}"] = primitive(described, "entropy", moment)
-        for site in sites:
+        for site in (site for site in sites if site.role != "local" or moment == "after"):
+            query, under = ("summary", moment), f"the belief {moment} the trial"
+            if site.role == "local":
+                query, under = (LOCAL, "posterior"), "its posterior on the trial"
             for statistic in statistics_of(site):
-                formula = f"{statistic} of {site.name} under the belief {moment} the trial"
-                described = Description(formula, "1" if statistic == "probabilities" else f"as {site.name}")
-                name = f"{site.name}_{statistic}{suffix}"
-                measures[name] = primitive(described, "summary", moment, site.name, statistic)
+                units = "1" if statistic == "probabilities" else f"as {site.name}"
+                described = Description(f"{statistic} of {site.name} under {under}", units)
+                measures[f"{site.name}_{statistic}{suffix}"] = primitive(
+                    described, *query, site.name, statistic
+                )
     return measures

@@ -368,7 +368,7 @@ class Request:
         if not program.latents:
             raise InputError(
                 f"The model {name} has no latent site, so there is nothing to hold a belief about. "
-                "Add a numpyro.sample without `obs`."
+                "Add a numpyro.sample without `obs`, or an sp.state."
             )
         return program, constants
 

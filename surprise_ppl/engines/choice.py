@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from surprise_ppl.engines.conjugate.change_points import MixtureEngine
 from surprise_ppl.engines.conjugate.exact import ConjugateEngine
@@ -48,6 +48,8 @@ def choose_engine(
     engine, and `refusal` says why an engine can't run the rule.
     """
     reason, traced = "it was asked for", read(False)
+    if not traced[0].is_static:
+        return _choose_moving(choice, functools.cache(read), rule, queries_of, refusal)
     if isinstance(choice, str):
         found: Engine | str = _conjugate(traced[0])
         if isinstance(found, ConjugateEngine):
@@ -67,6 +69,46 @@ def choose_engine(
     if refused := refusal(engine, traced[0]):
         raise InputError(f"{rule} can't run on the {engine.name} engine: {refused}.")
     return engine, traced
+
+
+class _Candidate(NamedTuple):
+    """An engine for models with states or locals."""
+
+    name: str  # What `engine=` calls it.
+    title: str
+    densities: bool  # Whether it runs on the tracing with densities.
+    # It is given the choice and the rule's queries. It returns the engine, or why the model is not for it.
+    make: Callable[[Program, EngineChoice, frozenset[Query]], Engine | str]
+
+
+_MOVING: list[_Candidate] = []  # The most exact comes first.
+
+
+def _choose_moving(
+    choice: EngineChoice,
+    read: Callable[[bool], Traced],
+    rule: str,
+    queries_of: Callable[[Program], frozenset[Query]],
+    refusal: Callable[[Engine, Program], str | None],
+) -> tuple[Engine, Traced]:
+    """The first engine that takes both the model and the rule."""
+    wanted = choice if isinstance(choice, str) else type(choice).__name__.lower()
+    reasons = []
+    for candidate in (one for one in _MOVING if wanted in ("auto", one.name)):
+        traced = read(candidate.densities)
+        found = candidate.make(traced[0], choice, queries_of(traced[0]))
+        if isinstance(found, str):
+            reasons.append(f" The {candidate.title} can't run the model: {found}.")
+        elif refused := refusal(found, traced[0]):
+            reasons.append(f" The {candidate.title} can't run {rule}: {refused}.")
+        else:
+            return found, traced
+    subject, cure = (
+        ("No engine takes", "")
+        if wanted == "auto"
+        else (f"The {wanted} engine can't take", ' Try engine="auto".')
+    )
+    raise InputError(f"{subject} this model's states and locals under {rule}.{''.join(reasons)}{cure}")
 
 
 @functools.lru_cache(maxsize=256)

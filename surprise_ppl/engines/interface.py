@@ -66,6 +66,7 @@ def on_path(gamma: Array, rest: Array) -> Blend:
 # Besides what rules and measures ask, three queries say how a rule moves the belief. LEARN is about a Blend,
 # with None for each power that varies, and MIX is about the number of components.
 LEARN, LEAK, MIX = "learn", "leak", "mix"
+LOCAL = "local"  # The query for a summary of a local. Like "summary", it ends in the site and the statistic.
 
 
 def uses_scaled_likelihood(query: Query) -> bool:
@@ -162,6 +163,13 @@ class Conditioning(Protocol):
         """Faults that only this engine can see."""
 
 
+class LocalConditioning(Conditioning, Protocol):
+    """What an engine adds if it takes models with locals."""
+
+    def local_summary(self, site: str, statistic: Statistic) -> Array:
+        """Of the local's posterior by Bayes' rule, whatever the rule then does."""
+
+
 type Learn = Callable[[Filter, Conditioning], Blend]  # A rule on one trial, as a pytree.
 
 
@@ -171,8 +179,8 @@ class Filter(Protocol):
     @property
     def prior(self) -> Belief: ...
 
-    def predict(self, belief: Belief, forgetting: Forgetting) -> Belief:
-        """The belief just before a trial. It changes in every block."""
+    def predict(self, belief: Belief, forgetting: Forgetting, trial: Trial) -> Belief:
+        """The belief just before a trial: the states step, and then every block forgets."""
 
     def condition_on(self, belief: Belief, trial: Trial, learn: Learn) -> Conditioning:
         """The engine may try the rule out, to find where the next belief will lie."""

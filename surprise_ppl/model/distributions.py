@@ -52,7 +52,11 @@ def elementwise(support: constraints.Constraint) -> constraints.Constraint:
 def from_coordinate(
     name: str, whole: dist.Distribution, fn: dist.Distribution, shape: tuple[int, ...], keep: Keep
 ) -> tuple[Array, Density]:
-    """A latent's value as a function of its coordinate. `fn` is `whole` without its plates."""
+    """A latent's value as a function of its coordinate. It is drawn from `whole`, and has `fn`'s support.
+
+    `fn` is the site's distribution without its plates. For a state it is the initial one, so that the last
+    value and the present one have the same coordinates.
+    """
     if fn.support.is_discrete:
         if not fn.has_enumerate_support:
             raise InputError(f"The latent site {name!r} has infinitely many values. Give it a finite range.")
@@ -60,7 +64,7 @@ def from_coordinate(
         index = latent_marker.bind(jnp.zeros(shape), name=name)
         return values[index.astype(int)], Density((("values", keep(values)),), "discrete", shape, len(values))
 
-    transform = biject_to(whole.support)
+    transform = biject_to(fn.support)
     coordinate_shape = transform.inverse_shape(shape)
     uneven = 0.3 * np.sin(np.arange(math.prod(coordinate_shape)) ** 2 + 1.0).reshape(coordinate_shape)
     coordinate = latent_marker.bind(jnp.asarray(uneven), name=name)
@@ -172,6 +176,41 @@ def parameter_constraints(fn: dist.Distribution) -> dict[str, constraints.Constr
     }
 
 
+class _Semidefinite(constraints.Constraint):
+    """A covariance matrix that may be singular."""
+
+    event_dim = 2
+
+    def __call__(self, matrix: Any) -> Array:
+        scale = jnp.sqrt(jnp.diagonal(matrix, axis1=-2, axis2=-1))
+        unit = jnp.where(scale == 0, 1, scale)
+        scaled = matrix / (unit[..., None] * unit[..., None, :])
+        rounding = float(jnp.finfo(scaled.dtype).eps) ** 0.75
+        factor = jnp.linalg.cholesky(scaled + rounding * jnp.eye(scaled.shape[-1]))
+        return (jnp.isfinite(factor) & (jnp.abs(scaled - scaled.mT) <= rounding)).all(axis=(-2, -1))
+
+    def tree_flatten(self) -> Any:
+        return (), ((), {})
+
+
+class _Triangular(_Semidefinite):
+    """The factor of such a matrix."""
+
+    def __call__(self, matrix: Any) -> Array:
+        signs = jnp.diagonal(matrix, axis1=-2, axis2=-1) >= 0
+        return (jnp.tril(matrix) == matrix).all(axis=(-2, -1)) & signs.all(axis=-1)
+
+
+def step_constraints(fn: dist.Distribution) -> dict[str, constraints.Constraint]:
+    """A step may have no spread, as when no time has elapsed. Its covariance then has no Cholesky factor."""
+    found = parameter_constraints(fn)
+    if isinstance(fn, dist.MultivariateNormal):
+        if vars(fn).get("covariance_matrix") is None:
+            return found | {"scale_tril": _Triangular()}
+        return {"loc": found["loc"], "covariance_matrix": _Semidefinite()}
+    return found | ({"scale": constraints.nonnegative} if "scale" in found else {})
+
+
 def event_dim(constraint: constraints.Constraint) -> int:
     return 0 if constraints.is_dependent(constraint) else constraint.event_dim
 
@@ -199,6 +238,8 @@ _REQUIREMENTS = {
     "UnitInterval": "between 0 and 1",
     "Simplex": "probabilities that sum to 1",
     "LowerCholesky": "the factor of a positive definite matrix",
+    "Semidefinite": "symmetric, with no negative variance in any direction",
+    "Triangular": "lower triangular, with no negative number on its diagonal",
     "IntegerNonnegative": "a whole number, 0 or more",
     "IntegerInterval": "a whole number from 0 to the greatest that the site allows",
     "Multinomial": "whole numbers, 0 or more, that sum to total_count",

@@ -21,8 +21,9 @@ from numpyro.primitives import Messenger
 
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.learner import Learner, learner_arguments
-from surprise_ppl.model.graph import Form, Graph, Lookup, Slot, find_forms, find_lookups
+from surprise_ppl.model.graph import Form, Graph, Lookup, Slot, find_forms, find_lookups, latent_marker
 from surprise_ppl.model.sites import Site, record_sites
+from surprise_ppl.model.states import LAST
 
 type Kind = Literal["real", "integer", "boolean"]
 # An argument is a parameter, a variable with no trial dimension, or a column that is steady or changing.
@@ -44,8 +45,9 @@ class Program:
 
     A redefined function therefore compiles nothing, and a changed global is never served stale.
 
-    The prior is the product of the `latents`' and the `conditions`' densities, normalised. A trial's
-    likelihood is the product of the `observed` sites' densities, and the first of those is predicted.
+    The belief is about the `latents`, which are fixed or are `states`. The prior is the product of the
+    `initial` sites' and the `conditions`' densities, normalised. A trial's likelihood is the product of the
+    `observed` sites' densities, with the `locals` integrated out. The first observed site is predicted.
     """
 
     def __init__(self, graph: Graph, arguments: Iterable[Argument], sites: Iterable[Site]) -> None:
@@ -53,13 +55,20 @@ class Program:
         self.arguments = {argument.name: argument for argument in arguments}
         self.slots = dict(zip(self.arguments, graph.inputs, strict=False))
         self.sites = tuple(sites)
-        self.latents = tuple(site for site in self.sites if not site.observed)
+        self.unobserved = tuple(site for site in self.sites if not site.observed)
+        self.latents, self.initial = self._with_role("fixed", "state"), self._with_role("fixed", "last")
+        self.states, self.locals = self._with_role("state"), self._with_role("local")
+        self.summarised = self.latents + self.locals  # These have outputs.
+        self.is_static = self.initial == self.unobserved == self.latents
         self.conditions = tuple(site for site in self.sites if site.in_prior)
         of_trial = [site for site in self.sites if site.observed and not site.in_prior]
         self.observed = tuple(sorted(of_trial, key=self._lacks_own_data))
         self.has_densities = any(site.density for site in self.sites)
         self._key = (graph.key, tuple(self.arguments.values()), self.sites)
         self._hash = hash(self._key)
+
+    def _with_role(self, *roles: str) -> tuple[Site, ...]:
+        return tuple(site for site in self.unobserved if site.role in roles)
 
     def _lacks_own_data(self, site: Site) -> bool:
         return set(self.arguments_behind([site.value])).isdisjoint(site.fed_by)
@@ -83,8 +92,33 @@ class Program:
 
     def arguments_behind(self, slots: Iterable[Slot]) -> list[str]:
         """The arguments on which these values depend, other than through a latent."""
-        _, needed = self.graph.needed_for(slots, given=[site.name for site in self.latents])
+        _, needed = self.graph.needed_for(slots, given=[site.name for site in self.unobserved])
         return [name for name, slot in self.slots.items() if slot in needed]
+
+    def last_of(self, site: Site) -> Site:
+        """The site that holds a latent's value before the step. A fixed latent is its own."""
+        name = site.name + LAST * (site.role == "state")
+        return next(one for one in self.initial if one.name == name)
+
+    def parents(self, site: Site) -> set[str]:
+        """The unobserved sites that this site's distribution, mask or observed value reads."""
+        slots = (site.weight, *site.inputs, *[site.value] * site.observed)
+        names = [one.name for one in self.unobserved]
+        steps, _ = self.graph.needed_for(slots, given=names)
+        return {step.params["name"] for step in steps if step.primitive is latent_marker} & set(names)
+
+    @cached_property
+    def step_sites(self) -> tuple[Site, ...]:
+        """What is drawn before every trial, in order: the states, and the locals that their steps read."""
+        needed = {site.name for site in self.states}
+        for site in reversed(self.unobserved):
+            needed |= self.parents(site) if site.name in needed else set()
+        return tuple(site for site in self._with_role("state", "local") if site.name in needed)
+
+    @cached_property
+    def trial_locals(self) -> tuple[Site, ...]:
+        """The locals that no step reads."""
+        return tuple(site for site in self.locals if site not in self.step_sites)
 
     def arguments_of(self, sites: Iterable[Site]) -> list[str]:
         """The arguments that shape these sites' distributions."""
@@ -142,7 +176,7 @@ class Program:
     @cached_property
     def prior_arguments(self) -> list[str]:
         values = self.arguments_behind(site.value for site in self.conditions)
-        return list(dict.fromkeys([*self.arguments_of(self.latents + self.conditions), *values]))
+        return list(dict.fromkeys([*self.arguments_of(self.initial + self.conditions), *values]))
 
 
 def _are_amounts(labels: list[Any]) -> bool:
@@ -185,7 +219,32 @@ def trace_program(
         behind = site.misfit and unsorted.arguments_behind([site.value, *site.inputs])
         if behind and any(sources[name] != "parameter" for name in behind):
             raise InputError(site.misfit)
-    return Program(graph, arguments, _with_roles(unsorted, sources, of_data)), constants
+    program = Program(graph, arguments, _with_roles(unsorted, sources, of_data))
+    if any(site.role != "fixed" for site in sites):
+        _require_order_in_time(program, unsorted.sites)
+    return program, constants
+
+
+def _require_order_in_time(program: Program, sites: Iterable[Site]) -> None:
+    """The prior holds before any trial, so it can't read what is drawn on one."""
+    lasts = {site.name for site in program.initial if site.role == "last"}
+    unpaired = lasts ^ {site.name + LAST for site in program.states}
+    for site in sites:
+        if site.role != "fixed" and (
+            site.observed or site.scaled or {site.name, site.name + LAST} & unpaired
+        ):
+            raise InputError(
+                f"Site {site.name.removesuffix(LAST)!r} is a state or a local, which can't be conditioned, "
+                "scaled or reparameterised. Take it out of that handler."
+            )
+    drawn = {site.name for site in program.states + program.locals}
+    for site in program.initial + program.conditions:
+        if read := sorted(program.parents(site) & drawn):
+            cure = {"fixed": "Make it an sp.local or an sp.state", "last": "Read that in its step instead"}
+            raise InputError(
+                f"The prior holds before any trial, but {site.described} is part of it and reads "
+                f"{read[0]!r}, which changes on each. {'Give it data' if site.observed else cure[site.role]}."
+            )
 
 
 def _with_roles(program: Program, sources: Mapping[str, Source], of_data: Collection[str]) -> Iterator[Site]:

@@ -24,11 +24,13 @@ from surprise_ppl.model.distributions import (
     event_dim,
     from_coordinate,
     parameter_constraints,
+    step_constraints,
     validity,
     value_validities,
     with_density,
 )
 from surprise_ppl.model.graph import Slot, latent_marker
+from surprise_ppl.model.states import LAST, Role, require_same_space, role_of
 from surprise_ppl.numerics.circle import is_circular
 
 type Message = dict[str, Any]  # NumPyro's record of a site
@@ -59,6 +61,7 @@ class Site:
     misfit: str | None = None  # why its value can't be a trial's observation, if it had to be broadcast
     in_prior: bool = False  # it is observed, but reads no trial's data
     fed_by: tuple[str, ...] = ()  # the arguments whose NaN leaves it out of a trial
+    role: Role = "fixed"  # A state is two sites: its last value, and its present one.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,6 +80,13 @@ class Site:
     @property
     def label(self) -> str:
         return self.kind.__name__.removesuffix("Probs").removesuffix("Logits")
+
+    @property
+    def described(self) -> str:
+        """How an error names it."""
+        if self.role == "last":
+            return f"the initial distribution of site {self.name.removesuffix(LAST)!r} ({self.label})"
+        return f"{'the step of ' * (self.role == 'state')}site {self.name!r} ({self.label})"
 
     def __getitem__(self, parameter: str) -> Slot:
         return dict(self.parameters)[parameter]
@@ -132,19 +142,29 @@ def arbitrary_value(message: Message) -> Array:
 def record_sites(model: BoundModel, keep: Keep, densities: bool) -> list[Site]:
     """The model's sites. `keep` is given each array that they refer to, and returns its number."""
     latents: dict[str, Density] = {}
+    spaces: dict[str, Message] = {}  # For each latent, the site that sets its support.
 
     def placeholder(message: Message) -> Array:
         name = message["name"]
+        space = spaces[name] = message
+        if role_of(message) == "state" and name + LAST in spaces:
+            space = spaces[name] = spaces[name + LAST]
+            require_same_space(name, space["fn"], message["fn"])
         if not densities:
-            return latent_marker.bind(arbitrary_value(message), name=name)
+            return latent_marker.bind(arbitrary_value(space), name=name)
         value, latents[name] = from_coordinate(
-            name, message["fn"], elements(message)[0], shape_of(message), keep
+            name, message["fn"], elements(space)[0], shape_of(message), keep
         )
         return value
 
     with isolated():
         return [
-            _record(message, keep, latents.get(name, Density(()) if densities else None))
+            _record(
+                message,
+                spaces.get(name, message),
+                keep,
+                latents.get(name, Density(()) if densities else None),
+            )
             for name, message in run(model, placeholder).items()
         ]
 
@@ -157,7 +177,7 @@ def _traced_inside(fn: dist.Distribution) -> Iterator[Array]:
             yield leaf
 
 
-def _record(message: Message, keep: Keep, density: Density | None) -> Site:
+def _record(message: Message, space: Message, keep: Keep, density: Density | None) -> Site:
     name, value, whole = message["name"], jnp.asarray(message["value"]), message["fn"]
     misfit = None
     if message["is_observed"] and value.shape != whole.shape():
@@ -183,7 +203,8 @@ def _record(message: Message, keep: Keep, density: Density | None) -> Site:
     ):
         raise InputError(f"The {unset[0]} of site {name!r} is None. Give the argument behind it a value.")
     parameters, validities = [], []
-    for part, constraint in parameter_constraints(fn).items():
+    role = role_of(message)
+    for part, constraint in (step_constraints if role == "state" else parameter_constraints)(fn).items():
         given = jnp.asarray(getattr(fn, part), float)
         event_shape = given.shape[given.ndim - event_dim(constraint) :]
         parameters.append((part, keep(jnp.broadcast_to(given, batch_shape + event_shape))))
@@ -199,7 +220,7 @@ def _record(message: Message, keep: Keep, density: Density | None) -> Site:
         event_shape=fn.event_shape,
         plates=tuple(plates),
         scaled=message["scale"] is not None,
-        is_discrete=fn.support.is_discrete,
+        is_discrete=elements(space)[0].support.is_discrete if role == "state" else fn.support.is_discrete,
         value=keep(value),
         weight=keep(jnp.broadcast_to(jnp.asarray(weight, float), batch_shape)),
         parameters=tuple(parameters),
@@ -209,6 +230,7 @@ def _record(message: Message, keep: Keep, density: Density | None) -> Site:
         outcomes=Outcomes.of(fn) if has_outcomes else None,
         inputs=inputs,
         misfit=misfit,
+        role=role,
     )
 
 

@@ -49,7 +49,7 @@ class Evaluation:
 
     def value(self, slot: Slot, latents: float | None = None) -> Array:
         """The slot's value, with every latent set to the given number."""
-        filled = {} if latents is None else self._filled(self.program.latents, latents)
+        filled = {} if latents is None else self._filled(self.program.unobserved, latents)
         return self.per_sequence(lambda known: self._one(slot, known, filled))
 
     def derivative(self, slot: Slot, sites: Sequence[Site], joint: bool) -> Array:
@@ -234,7 +234,7 @@ class Trial(Inputs):
             for name in program.arguments
             if name not in excused
         ]
-        sites = [finding for site in program.observed for finding in self._site_findings(site)]
+        sites = [one for site in program.trial_locals + program.observed for one in self._site_findings(site)]
         return [
             *self.flag_findings(),
             *self._gaps_beside_an_observation(),
@@ -256,12 +256,22 @@ class Trial(Inputs):
             (Fault("An argument of the prior can't be NaN", (name,)), self.lacks([name]))
             for name in self.program.prior_arguments
         ]
-        sites = self.program.latents + self.program.conditions
+        sites = self.program.initial + self.program.conditions
         return gaps + [finding for site in sites for finding in self._site_findings(site)]
 
+    def step_findings(self) -> list[Finding]:
+        """These hold on every trial, since a state steps before a missing one too."""
+        found: list[Finding] = []
+        for site in self.program.step_sites:
+            cause = f"Even a missing trial runs {site.described}, so its arguments can't be NaN or invalid"
+            found += [
+                (Fault(cause, (name,)), self.unusable([name])) for name in self.program.arguments_of([site])
+            ]
+            found += self._site_findings(site)
+        return found
+
     def _site_findings(self, site: Site) -> Iterator[Finding]:
-        behind = self.program.arguments_behind
-        where = f"site {site.name!r} ({site.label})"
+        behind, where = self.program.arguments_behind, site.described
         weight = self.weight(site)
         counted = weight != 0
         fault = Fault(f"The scale of {where} must be finite and 0 or more", tuple(behind([site.weight])))

@@ -64,6 +64,10 @@ class Batch:
                 f"The model {name} has no observed site: none takes `{source}`, as in "
                 'numpyro.sample("x", ..., obs=x).'
             )
+        if not program.is_static:
+            raise InputError(
+                f"The model {name} has a state or a local, which need a sequence of trials. Use sp.observe."
+            )
         if not program.latents:
             raise InputError(
                 f"The model {name} has no latent site, so there is nothing to hold a belief about."

@@ -161,6 +161,8 @@ class History:
         sequences, plan, constants = read_sequences(request, data)
         if not isinstance(plan, BayesianPlan):
             raise InputError("`belief_draws` needs a NumPyro model. A learner has no belief to draw from.")
+        if not plan.program.is_static:
+            raise InputError("`belief_draws` can't draw the belief of a model with a state or a local.")
         if plan.needs.mixes:
             raise InputError(
                 f"Under {plan.rule.name} the belief is not one tempered posterior, so NUTS can't draw it."

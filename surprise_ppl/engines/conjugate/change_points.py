@@ -122,7 +122,7 @@ class MixtureFilter:
         sequences = jax.tree.leaves(components)[0].shape[-1]
         return Mixture(components, jnp.zeros((self.count, sequences)).at[0].set(1))
 
-    def predict(self, belief: Mixture, forgetting: Forgetting) -> _Renewed:
+    def predict(self, belief: Mixture, forgetting: Forgetting, trial: Trial) -> _Renewed:
         hazard = jnp.broadcast_to(forgetting.hazard, belief.weights.shape[1:])
         fresh, kept = (
             Mixture(self.single.prior, hazard),

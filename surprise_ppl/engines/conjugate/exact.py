@@ -113,7 +113,7 @@ class ConjugateFilter:
     prior: Belief
     reference: Reference
 
-    def predict(self, belief: Belief, forgetting: Forgetting) -> Belief:
+    def predict(self, belief: Belief, forgetting: Forgetting, trial: Trial) -> Belief:
         if is_constant(retention := forgetting.retention, 1):
             return belief
         prior = about(self.prior, belief.origin)

@@ -239,7 +239,7 @@ class NodeFilter:
         log_likelihood = self.space.log_likelihood(trial, belief.nodes.position)[0]
         return NodeConditioning(self.space, self.needs, belief, trial, log_likelihood, jnp.asarray(improper))
 
-    def predict(self, belief: NodeBelief, forgetting: Forgetting) -> NodeBelief:
+    def predict(self, belief: NodeBelief, forgetting: Forgetting, trial: Trial) -> NodeBelief:
         """A hazard stays pending, since the mixture's parts are normalised on the next trial's nodes."""
         if not is_constant(forgetting.retention, 1):
             belief = self._leaked(belief, forgetting.retention)
