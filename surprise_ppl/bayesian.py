@@ -433,8 +433,11 @@ class BayesianPlan(Plan):
         engine = self.engine.stronger()
         return None if engine is None else replace(self, engine=engine)
 
+    def final(self) -> Self:
+        return replace(self, engine=self.engine.final())
+
     def differentiable(self) -> Self:
-        return replace(self, gradients=True, strict=False)
+        return replace(self.final(), gradients=True, strict=False)
 
     def same(self, first: State, second: State) -> Array:
         return self.engine.same(first[0], second[0]) & super().same(first[1], second[1])  # type: ignore[attr-defined]
@@ -541,9 +544,6 @@ class _Observer:
     def __init__(self, plan: BayesianPlan, setup: Setup) -> None:
         self._plan, self._setup, self._settings = plan, setup, plan.trial(setup)
         self._filter = plan.engine.start(self._settings, plan.needs, setup.seed)
-        # A step that reads no column is checked here, once, and not inside the scan.
-        steady = set(plan.data).isdisjoint(plan.program.arguments_of(plan.program.step_sites))
-        self._step_findings = self._settings.step_findings() if steady else None
 
     def _own_state(self, values: Any) -> Any:
         """Each island has its own history of γ, and so its own state of the rule."""
@@ -570,7 +570,7 @@ class _Observer:
         for rate in forgetting[:2]:
             findings.append((Fault(_FORGETTING), self._in_any_island(_outside(rate, 1))))
         trial = self._plan.trial(self._setup, arguments)
-        findings += trial.step_findings() if self._step_findings is None else self._step_findings
+        findings += trial.step_findings()
         belief = self._filter.predict(belief, forgetting, trial)
         return Step((belief, own), {"retention_power": forgetting.retention, "trial": trial}, findings)
 

@@ -217,6 +217,10 @@ class Plan:
         """What to try if a fault says that more resources might help."""
         return None
 
+    def final(self) -> Self:
+        """For a driver that can't start again with a stronger plan."""
+        return self
+
     def differentiable(self) -> Self:
         """With whatever else it takes to have gradients."""
         return self

@@ -234,7 +234,7 @@ def run_in_segments[Held: (Arrays, Totals)](
     vector = max(1, _WHOLE_VECTORS // batch.count)
     length = _rounded_up(batch.length / (count // vector * vector or count), _HEIGHT)
     count = math.ceil(batch.length / length)
-    segments = _cut(batch, count, length)
+    segments = _cut(batch, count, length, plan.outcomes)
     chunks = Chunks(plan, summary, segments, devices, lambda _: None, least_height=_HEIGHT)
     is_first = np.arange(segments.count) % count == 0
     initial, faults = jax.device_get(
@@ -268,14 +268,17 @@ def _rounded_up(number: float, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
-def _cut(batch: Batch, count: int, length: int) -> Batch:
+def _cut(batch: Batch, count: int, length: int, outcomes: list[str]) -> Batch:
+    """The last segment is filled with missing trials, whose other columns stay valid for a step."""
+
     def repeated(rows: Rows) -> Rows:
         return rows._replace(rows=rows.rows.repeat(count))
 
-    def cut(rows: Rows) -> Rows:
+    def cut(name: str, rows: Rows) -> Rows:
         event_shape = rows.values.shape[2:]
         padded = np.empty((len(rows.values), count * length, *event_shape))
-        padded[:, : batch.length], padded[:, batch.length :] = rows.values, np.nan
+        padded[:, : batch.length] = rows.values
+        padded[:, batch.length :] = np.nan if name in outcomes else rows.values[:, -1:]
         index = (rows.rows[:, None] * count + np.arange(count)).ravel()
         return Rows(padded.reshape(-1, length, *event_shape), index)
 
@@ -284,5 +287,5 @@ def _cut(batch: Batch, count: int, length: int) -> Batch:
         count=batch.count * count,
         parameters={name: repeated(rows) for name, rows in batch.parameters.items()},
         settings={name: repeated(rows) for name, rows in batch.settings.items()},
-        trials={name: cut(rows) for name, rows in batch.trials.items()},
+        trials={name: cut(name, rows) for name, rows in batch.trials.items()},
     )

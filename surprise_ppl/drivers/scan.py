@@ -16,6 +16,7 @@ from jax import Array
 
 from surprise_ppl.drivers.request import Request, Varying
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.graph import hoisted
 from surprise_ppl.model.trial import PREVIOUS, Fault, Finding
 from surprise_ppl.numerics.arrays import anywhere, flatten, total
 from surprise_ppl.numerics.circle import wrapped
@@ -215,7 +216,9 @@ def advance(
             findings = [*_changes_to_start(plan, setup, data), *predicted.findings, *findings]
             return state, (outputs, Faults.of(findings, is_real))
 
-        return jax.lax.scan(step, state, dict(trials))
+        first = {name: values[0] for name, values in trials.items()}
+        body = hoisted(step, state, first) if plan.cost.hoists else step
+        return jax.lax.scan(jax.checkpoint(body) if plan.cost.recomputes else body, state, dict(trials))
 
     return _over_batch(plan, run, setup, state, trials)
 

@@ -184,7 +184,7 @@ class _Running:
         self._first = {name: np.array(value) for name, value in first.items()}
         plan, constants = request.plan({name: Offer(v.shape, v.dtype == bool) for name, v in first.items()})
         plan.check_labels({name: categories[name] for name in first if name in categories})
-        self._plan = plan.for_length(max(seen, _FIRST_ROOM))
+        self._plan = plan.final().for_length(max(seen, _FIRST_ROOM))
         request = replace(request, parameters=request.parameters.aligned({}, taken=()))
         self._sizes = {dim: size for dim, (size, _) in request.parameters.dimensions().items()}
         trials = {name: Varying(value[None]) for name, value in self._first.items()}

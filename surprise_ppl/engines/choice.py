@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from surprise_ppl.engines.conjugate.change_points import MixtureEngine
 from surprise_ppl.engines.conjugate.exact import ConjugateEngine
 from surprise_ppl.engines.conjugate.family import NotConjugateError
+from surprise_ppl.engines.conjugate.kalman import kalman_engine
+from surprise_ppl.engines.forward import forward_engine
 from surprise_ppl.engines.grid.refinement import Grid, GridEngine, grid_obstacle
 from surprise_ppl.engines.interface import MIX, Engine
 from surprise_ppl.engines.nodes.space import Space
 from surprise_ppl.engines.particles.importance import ParticleEngine, Particles, particle_obstacle
+from surprise_ppl.engines.particles.moving import particle_filter
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.model.functions import Query
 from surprise_ppl.model.program import Program
@@ -81,7 +84,12 @@ class _Candidate(NamedTuple):
     make: Callable[[Program, EngineChoice, frozenset[Query]], Engine | str]
 
 
-_MOVING: list[_Candidate] = []  # The most exact comes first.
+# The most exact comes first.
+_MOVING = [
+    _Candidate("conjugate", "Kalman filter", False, kalman_engine),
+    _Candidate("grid", "forward algorithm", True, forward_engine),
+    _Candidate("particles", "particle filter", True, particle_filter),
+]
 
 
 def _choose_moving(

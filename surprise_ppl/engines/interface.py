@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jax import Array
 
 from surprise_ppl.model.functions import Query
+from surprise_ppl.model.program import Program
 from surprise_ppl.model.trial import Finding, Trial
 
 type Reference = Literal["flat", "prior"]
@@ -75,6 +76,28 @@ def uses_scaled_likelihood(query: Query) -> bool:
     return query.name == "bounded_step" or (query.name == "divergence" and "scaled_likelihood" in query.about)
 
 
+def block_refusal(site: str | None, query: Query) -> str | None:
+    """Why an engine that holds this site's blocks as one can't answer, if the answer concerns one block."""
+    tempers = query.name == LEARN and Blend(*query.about).belief != 1
+    if site and (
+        tempers or uses_scaled_likelihood(query) or (query.name == "divergence" and "prior" in query.about)
+    ):
+        return (
+            f"each trial reads one block of site {site!r}, and only the conjugate engine can treat blocks "
+            "apart, where they are the only latent. Use Bayes, Leaky or ChangePoint, or give each block a "
+            "sequence of its own"
+        )
+    return None
+
+
+def step_local_refusal(program: Program, query: Query, of_rule: frozenset[Query]) -> str | None:
+    """A leak or a hazard comes after the step, and leaves what the step read without a posterior."""
+    forgets = any(one.name in (LEAK, MIX) for one in of_rule)
+    if query.name == LOCAL and forgets and query.about[1] in (site.name for site in program.step_sites):
+        return f"site {query.about[1]!r} feeds a step, so it has no posterior once the rule has forgotten"
+    return None
+
+
 class Needs(NamedTuple):
     """All that a run will ask of its engine, as found by tracing the rule and the measures."""
 
@@ -120,6 +143,8 @@ class Cost(NamedTuple):
     read: int = 1  # About how many of them a trial reads or reports.
     blocks: int = 1  # The state has this many parts, of which a trial may refresh only one.
     forgets: bool = False  # The recent past may be all that sets the state.
+    hoists: bool = False  # Much of a trial's work may be the same on every trial, and is then done once.
+    recomputes: bool = False  # A trial's work is too large to keep for a gradient, and is done again.
 
 
 class Conditioning(Protocol):
@@ -223,3 +248,7 @@ class Engine:
     def stronger(self) -> Engine | None:
         """What to try if a fault says that more resources might help."""
         return None
+
+    def final(self) -> Engine:
+        """The engine for a driver that can't start again with a stronger one."""
+        return self

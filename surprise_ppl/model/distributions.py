@@ -204,6 +204,8 @@ class _Triangular(_Semidefinite):
 def step_constraints(fn: dist.Distribution) -> dict[str, constraints.Constraint]:
     """A step may have no spread, as when no time has elapsed. Its covariance then has no Cholesky factor."""
     found = parameter_constraints(fn)
+    if isinstance(fn, dist.Delta):
+        return {"v": constraints.independent(constraints.real, fn.event_dim)}
     if isinstance(fn, dist.MultivariateNormal):
         if vars(fn).get("covariance_matrix") is None:
             return found | {"scale_tril": _Triangular()}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -181,6 +182,56 @@ class Graph:
         return [values[slot] for slot in slots]
 
 
+def apply_at_zero(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+    """`Step.apply` for a model's steps, whose variance is zero when no time has elapsed.
+
+    There a root has no finite slope, and a covariance has no Cholesky factor. Both are given one.
+    """
+    if step.name == "cholesky":
+        (matrix,), limits = operands, jnp.finfo(operands[0].dtype)
+        return step.apply(
+            [matrix + jnp.eye(matrix.shape[-1]) * (256 * limits.eps * matrix + limits.tiny**0.5)]
+        )
+    if step.name not in ("sqrt", "pow"):
+        return step.apply(operands)
+    base, *others = operands
+    (smooth,), (exact,) = (
+        step.apply([jnp.where(base == 0, 1, base), *others]),
+        step.apply(lax.stop_gradient(operands)),
+    )
+    return [jnp.where(base == 0, exact, smooth)]
+
+
+_FREE = {"broadcast_in_dim", "reshape", "squeeze", "iota"}  # These cost less to repeat than to store.
+
+
+def hoisted[Result](function: Callable[..., Result], *examples: Any) -> Callable[..., Result]:
+    """The same function, with all that does not depend on its arguments computed now.
+
+    XLA would repeat that work on every pass of a loop.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    graph, constants = Graph.of(traced)
+    known, later = graph.literals | dict(zip(graph.constants, constants, strict=True)), []
+
+    def apply(step: Step, values: dict[Slot, Any]) -> None:
+        values.update(zip(step.outputs, step.apply([values[slot] for slot in step.inputs]), strict=True))
+
+    for step in graph.needed_for(graph.outputs)[0]:
+        if steady := known.keys() >= set(step.inputs):
+            apply(step, known)
+        if not steady or step.name in _FREE:
+            later.append(step)
+
+    def run(*arguments: Any) -> Result:
+        values = known | dict(zip(graph.inputs, jax.tree.leaves(arguments), strict=True))
+        for step in later:
+            apply(step, values)
+        return jax.tree.structure(shapes).unflatten(values[slot] for slot in graph.outputs)
+
+    return run
+
+
 def _called(primitive: str, params: Mapping[str, Any], names: Iterable[str]) -> str | None:
     if primitive not in _CUSTOM_DERIVATIVES:
         return None
@@ -319,14 +370,14 @@ class _FormRules:
     def _raise(self, form: Form, exponent: float) -> Form:
         """c·value^exponent, element by element."""
         power = None if form.power is None else form.power * exponent
-        affine = power == 1 or (form.affine and exponent == 1)
+        affine = form.affine and exponent == 1  # A power of 1 is not enough, since √(θ²) is |θ|.
         return Form(form.sites, affine=affine, selective=form.selective, power=power)
 
     def _product(self, first: Form, second: Form, exponent: int) -> Form:
         if not self.scalar or first.power is None or second.power is None:
             return self.unknown
         power = first.power + exponent * second.power
-        return replace(self.unknown, power=power, affine=power == 1)
+        return replace(self.unknown, power=power)
 
     def _mix(self, form: Form | None) -> Form:
         """A linear map with constant coefficients."""

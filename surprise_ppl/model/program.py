@@ -29,6 +29,8 @@ type Kind = Literal["real", "integer", "boolean"]
 # An argument is a parameter, a variable with no trial dimension, or a column that is steady or changing.
 type Source = Literal["parameter", "sequence", "steady", "changing"]
 _COLUMNS = ("steady", "changing")
+_SELECTING = {"gather": slice(1, None), "dynamic_slice": slice(1, None), "select_n": slice(1)}
+_MIXING = ("dot_general", "reduce_sum", "cumsum", "rev")
 DTYPES: dict[Kind, type] = {"real": float, "integer": int, "boolean": bool}
 
 
@@ -119,6 +121,42 @@ class Program:
     def trial_locals(self) -> tuple[Site, ...]:
         """The locals that no step reads."""
         return tuple(site for site in self.locals if site not in self.step_sites)
+
+    @cached_property
+    def entanglement(self) -> str | None:
+        """Why the likelihood is no function of the latents alone, if it reads what a step read."""
+        allowed = {site.name for site in self.latents + self.trial_locals}
+        for site in self.trial_locals + self.observed:
+            if read := sorted(self.parents(site) - allowed):
+                return f"site {site.name!r} reads {read[0]!r}, which also feeds a step. Make that an sp.state"
+        return None
+
+    @cached_property
+    def site_of_blocks(self) -> str | None:
+        """A plate of independent latents, among which an argument chooses."""
+        graph, forms = self.graph, self.forms
+        for step in graph.steps:
+            choosers = step.inputs[_SELECTING.get(step.name, slice(0))]
+            form = next((forms[slot] for slot in step.inputs if slot in forms), None)
+            if not form or any(slot in forms for slot in choosers) or not self.arguments_behind(choosers):
+                continue
+            for site in self.latents:
+                narrowed = math.prod(graph.shape(step.outputs[0])) < math.prod(site.shape)
+                if (
+                    site.name in form.sites
+                    and narrowed
+                    and math.prod(site.batch_shape) > 1
+                    and self._is_apart(site)
+                ):
+                    return site.name
+        return None
+
+    def _is_apart(self, site: Site) -> bool:
+        """Whether its elements read no other latent, and no step sums over them."""
+        last = self.last_of(site)
+        steps, _ = self.graph.needed_for((slot for _, slot in site.parameters), given=[last.name])
+        mixes = any(step.name in _MIXING and step.outputs[0] in self.forms for step in steps)
+        return not (mixes or self.parents(last) or self.parents(site) - {last.name})
 
     def arguments_of(self, sites: Iterable[Site]) -> list[str]:
         """The arguments that shape these sites' distributions."""

@@ -220,7 +220,7 @@ class Trial(Inputs):
             names = self.program.arguments_behind([site.density["mean"]])
         else:
             names = self.program.arguments_behind(s for name, s in site.parameters if name not in _WIDTHS)
-        return self.unusable(names)
+        return self.unusable([*names, *self.program.arguments_of(self.program.trial_locals)])
 
     def findings(self) -> list[Finding]:
         """Each possible fault with the sequences that have it. Causes come before their consequences."""

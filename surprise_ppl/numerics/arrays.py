@@ -33,6 +33,14 @@ def cheap_total(values: Array) -> Array:
     return held(functools.reduce(jnp.add, list(values))) if len(values) <= _FEW else held(values).sum(axis=0)
 
 
+def sum_of_products(first: Array, second: Array) -> Array:
+    """Over the first axis. A few terms are written out, which XLA vectorises over the batch axis."""
+    if len(first) > _FEW:
+        return jnp.einsum("i...,i...->...", first, second)
+    terms = [one * other for one, other in zip(first, second, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
 def least(values: Array) -> Array:
     """The position on the first axis of the first smallest value."""
     if len(values) > _FEW:

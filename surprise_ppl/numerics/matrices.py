@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from surprise_ppl.numerics.arrays import sum_of_products
 from surprise_ppl.numerics.special import Pair, log_gap, log_ratio
 
 
@@ -33,12 +34,24 @@ def dot(first: Array, second: Array) -> Array:
     return (first * second).sum(axis=0)
 
 
+def product(first: Array, second: Array) -> Array:
+    return sum_of_products(first.swapaxes(0, 1)[:, :, None], second[:, None])
+
+
 def times(symmetric: Array, vector: Array) -> Array:
     return dot(symmetric, vector[:, None])
 
 
 def quadratic(symmetric: Array, vector: Array) -> Array:
     return dot(vector, times(symmetric, vector))
+
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.stack([matrix[at, at] for at in range(len(matrix))])
+
+
+def cholesky(matrix: Array) -> Array:
+    return jnp.sqrt(matrix) if len(matrix) == 1 else _unstacked(_factor(matrix))
 
 
 def solve(matrix: Array, vector: Array) -> Array:
@@ -86,8 +99,8 @@ def is_positive_definite(matrix: Array) -> Array:
     """A matrix that is singular but for rounding does not count, whatever the units of its axes."""
     if len(matrix) == 1:
         return matrix[0, 0] > 0
-    diagonal = _diagonal(_stacked(matrix))
-    scale = jnp.where(diagonal > 0, diagonal, 1) ** -0.5
+    entries = _diagonal(_stacked(matrix))
+    scale = jnp.where(entries > 0, entries, 1) ** -0.5
     least = jnp.linalg.eigvalsh(_stacked(matrix) * scale[..., None] * scale[..., None, :])[..., 0]
     return least > 64 * len(matrix) * jnp.finfo(matrix.dtype).eps
 

@@ -23,6 +23,7 @@ from surprise_ppl.engines.interface import (
     BELIEF,
     LEAK,
     LEARN,
+    LOCAL,
     POSTERIOR,
     SCALED_LIKELIHOOD,
     Blend,
@@ -68,6 +69,10 @@ class MixtureEngine(ConjugateEngine):
 
     def refusal(self, query: Query) -> str | None:
         pairing, lines = self.pairing, self.pairing.lines or math.inf
+        if refused := super().refusal(query):
+            return refused
+        if query.name == LOCAL and query.about[2] == "mode":
+            return "in a mixture, a local has no simple mode. Use its mean"
         # A single component that is left after a trial has closed forms.
         closed = self.components == 1 and query.about[:1] == ("after",)
         if query.name == LEAK or (
@@ -123,6 +128,8 @@ class MixtureFilter:
         return Mixture(components, jnp.zeros((self.count, sequences)).at[0].set(1))
 
     def predict(self, belief: Mixture, forgetting: Forgetting, trial: Trial) -> _Renewed:
+        if self.single.pairing.program.states:
+            belief = belief._replace(components=belief.each(lambda one: self.single.stepped(one, trial)))
         hazard = jnp.broadcast_to(forgetting.hazard, belief.weights.shape[1:])
         fresh, kept = (
             Mixture(self.single.prior, hazard),
@@ -139,15 +146,22 @@ class MixtureFilter:
             return self.single.summary(belief.part(0).components, site, statistic)
         if statistic == "mode":
             return self.single.summary(at_the_peak(self.single.pairing, belief, self.gradients), site, "mode")
-        means = belief.each(lambda one: self.single.summary(one, site, "mean"))
-        mean = belief.average(means)
-        if statistic == "mean":
-            return mean
-        sds = belief.each(lambda one: self.single.summary(one, site, "sd"))
-        return jnp.sqrt(belief.average(sds**2 + jnp.where(jnp.isinf(sds), 0, means - mean) ** 2))
+        return _pooled(
+            belief, statistic, lambda own: belief.each(lambda one: self.single.summary(one, site, own))
+        )
 
     def entropy(self, belief: Mixture) -> Array:
         return belief.average(belief.each(self.single.entropy)) + overlap_loss(belief)
+
+
+def _pooled(mixture: Mixture, statistic: Statistic, of_components: Callable[[Statistic], Array]) -> Array:
+    """The mixture's mean or sd."""
+    means = of_components("mean")
+    mean = mixture.average(means)
+    if statistic == "mean":
+        return mean
+    sds = of_components("sd")
+    return jnp.sqrt(mixture.average(sds**2 + jnp.where(jnp.isinf(sds), 0, means - mean) ** 2))
 
 
 def _evidence(weights: Array, log_evidences: Array) -> tuple[Array, Array]:
@@ -254,6 +268,12 @@ class MixtureConditioning:
             moved = self._product(blend).mixture
             self._next = with_one_merged(moved) if self._merges else moved.part(slice(None, -1))
         return self._next
+
+    def local_summary(self, site: str, statistic: Statistic) -> Array:
+        def of_components(own: Statistic) -> Array:
+            return self._each(lambda one: one.local_summary(site, own))  # type: ignore[attr-defined]
+
+        return _pooled(self._posterior.mixture, statistic, of_components)
 
     def findings(self, blend: Blend) -> list[Finding]:
         faults: list[Fault] = []

@@ -12,7 +12,14 @@ import numpyro.distributions as dist
 from jax import Array
 
 from surprise_ppl.engines.conjugate import dirichlet, gamma, gaussian
-from surprise_ppl.engines.conjugate.family import Belief, Likelihood, NotConjugateError, Pairing, by_element
+from surprise_ppl.engines.conjugate.family import (
+    Belief,
+    Likelihood,
+    NotConjugateError,
+    Pairing,
+    by_element,
+    in_site_shape,
+)
 from surprise_ppl.engines.interface import (
     BELIEF,
     POSTERIOR,
@@ -113,7 +120,12 @@ class ConjugateFilter:
     prior: Belief
     reference: Reference
 
+    def stepped(self, belief: Belief, trial: Trial) -> Belief:
+        """The belief after the steps of any states."""
+        return belief
+
     def predict(self, belief: Belief, forgetting: Forgetting, trial: Trial) -> Belief:
+        belief = self.stepped(belief, trial)
         if is_constant(retention := forgetting.retention, 1):
             return belief
         prior = about(self.prior, belief.origin)
@@ -132,13 +144,20 @@ class ConjugateFilter:
 
 
 _FEW_BLOCKS = 32
-_OVERFLOW = Fault(
-    "The belief can't be held in floating point after this trial. Rescale the data or the prior"
-)
-_ILL_CONDITIONED = Fault(
+OVERFLOW = Fault("The belief can't be held in floating point after this trial. Rescale the data or the prior")
+ILL_CONDITIONED = Fault(
     "The belief is over 100,000 times narrower in one direction than in another, or that far from the data, "
     "which floating point can't hold accurately. Use a less vague prior, or centre and scale the covariates"
 )
+
+
+def least_retained() -> float:
+    """The share of a number that must survive a cancellation. It is 10⁻¹⁰, which leaves six digits."""
+    return float(jnp.finfo(jnp.result_type(float)).eps) ** 0.625
+
+
+def is_ill_conditioned(density: Any) -> Array:
+    return anywhere(~(jax.lax.stop_gradient(density).retained() > least_retained()))
 
 
 def about(belief: Belief, origin: Array | None) -> Any:
@@ -187,9 +206,7 @@ class ConjugateConditioning:
         self._pairing, self._whole_prior, self.trial = pairing, prior, trial
         self._reference, self.before = reference, belief
         self._sites = pairing.program.conditions if conditions else pairing.program.observed
-        counted = conditions or trial.observed
-        self._likelihoods = [pairing.likelihood(site, trial) for site in self._sites]
-        self._weights = [by_element(trial.weight(site), site) * counted for site in self._sites]
+        self._likelihoods, self._weights = self._parts(conditions or trial.observed)
         self._one_element = pairing.reads_one_block and not conditions
         self._focused = self._one_element and pairing.blocks > 1
         self._belief = self._in_view(belief)
@@ -211,6 +228,13 @@ class ConjugateConditioning:
         # The statistic comes last, or a prior of many counts would round it away.
         path = linear_combination((1, difference(base, density)), (1, self._statistic))
         self._path = select(self._read & proper, path, jax.tree.map(jnp.zeros_like, path))
+
+    def _parts(self, counted: Array | bool) -> tuple[list[Likelihood], list[Array]]:
+        """The factors of the likelihood, and the power of each of their elements."""
+        return (
+            [self._pairing.likelihood(site, self.trial) for site in self._sites],
+            [by_element(self.trial.weight(site), site) * counted for site in self._sites],
+        )
 
     def _statistic_about(self, origin: Array | None) -> Any:
         return self._summed(lambda part: part.statistic(self._for_elements(origin, part)))
@@ -318,10 +342,7 @@ class ConjugateConditioning:
         return select(self._read, self._belief, self._in_view(self._whole_prior))
 
     def _in_site_shape(self, values: Array) -> Array:
-        """(*event, elements, sequences) as (*batch, *event, sequences)."""
-        values = jnp.moveaxis(values, -2, 0)
-        values = jnp.broadcast_to(values, (math.prod(self._sites[0].batch_shape), *values.shape[1:]))
-        return values.reshape(*self._sites[0].batch_shape, *values.shape[1:])
+        return in_site_shape(values, self._sites[0])
 
     def prediction(self, blend: Blend = BELIEF) -> Array:
         part, belief = self._likelihoods[0], self._belief._replace(density=self._density(blend))
@@ -353,8 +374,7 @@ class ConjugateConditioning:
         conditions = [self._pairing.likelihood(site, self.trial) for site in self._pairing.program.conditions]
         found = [finding for part in self._likelihoods + conditions for finding in part.findings()]
         density = self._density(blend)
-        found.append((_OVERFLOW, anywhere(~density.is_finite())))
+        found.append((OVERFLOW, anywhere(~density.is_finite())))
         if self._belief.origin is not None:
-            least = float(jnp.finfo(jnp.result_type(float)).eps) ** 0.625  # 10⁻¹⁰, which leaves six digits
-            found.append((_ILL_CONDITIONED, anywhere(~(jax.lax.stop_gradient(density).retained() > least))))
+            found.append((ILL_CONDITIONED, is_ill_conditioned(density)))
         return [(fault, flag & self.trial.observed) for fault, flag in found]

@@ -208,6 +208,13 @@ def by_element(values: Array, site: Site) -> Array:
     return flat.transpose(*range(1, flat.ndim - 1), 0, -1)
 
 
+def in_site_shape(values: Array, site: Site) -> Array:
+    """(*event, elements, sequences) as (*batch, *event, sequences)."""
+    values = jnp.moveaxis(values, -2, 0)
+    values = jnp.broadcast_to(values, (math.prod(site.batch_shape), *values.shape[1:]))
+    return values.reshape(*site.batch_shape, *values.shape[1:])
+
+
 def read(trial: Trial, site: Site, parameter: str, latents: float | None = None) -> Array:
     """A site's parameter, by element, with every latent set to the given number."""
     return by_element(trial.model.value(site[parameter], latents), site)

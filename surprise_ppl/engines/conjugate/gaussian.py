@@ -189,7 +189,7 @@ _SCALES = {dist.Normal: "scale", dist.MultivariateNormal: "scale_tril"}
 type _Density = Gaussian | GaussianGamma
 
 
-class _Factor(Likelihood):
+class Factor(Likelihood):
     """value − loc = target − design·θ, with covariance factor·factorᵀ/τ. Events lie on a first axis."""
 
     def __init__(self, pairing: Locations, site: Site, trial: Trial) -> None:
@@ -267,7 +267,7 @@ class _Factor(Likelihood):
         if self.pairing.noise is None or self.pairing.blocks == 1:
             return []
         cause = "A site takes its mean and its variance from different blocks, which is not conjugate"
-        factors = self, _Factor(self.pairing, self.pairing.means[0], self.trial)
+        factors = self, Factor(self.pairing, self.pairing.means[0], self.trial)
         noise = self.pairing.noise.site
         return [
             (Fault(cause), anywhere(factor._source(factor.site["scale"], noise) != factor.block))
@@ -327,29 +327,30 @@ class Locations(Pairing):
         return math.prod(first.shape) if separate else 1
 
     @property
-    def _dimensions(self) -> int:
+    def dimensions(self) -> int:
+        """Of each block."""
         return sum(math.prod(site.shape) for site in self.means) // self.blocks
 
     @property
     def _flat_shape(self) -> float:
         assert self.noise
-        return self.noise.flat_shape - self._dimensions / 2
+        return self.noise.flat_shape - self.dimensions / 2
 
     @property
     def flat_is_improper(self) -> bool:
         observed = self.program.observed
         values = sum(math.prod(site.shape) for site in observed)
         if self.noise is None:
-            return values < self._dimensions
+            return values < self.dimensions
         too_little = self._flat_shape + values / 2 <= 0 and not any(site.scaled for site in observed)
-        return values <= self._dimensions or too_little
+        return values <= self.dimensions or too_little
 
     @property
     def sums_squares(self) -> bool:
         return self.noise is not None
 
     def prior(self, settings: Trial) -> Belief:
-        factors = [_Factor(self, site, settings) for site in self.means]
+        factors = [Factor(self, site, settings) for site in self.means]
 
         def about(origin: Array) -> _Density:
             parts = [
@@ -361,11 +362,11 @@ class Locations(Pairing):
             return linear_combination(*((1, part) for part in parts))
 
         # A second pass about the mean keeps a distant prior from swamping its own spread.
-        origin = jax.lax.stop_gradient(about(jnp.zeros((self._dimensions, 1, 1))).offset())
+        origin = jax.lax.stop_gradient(about(jnp.zeros((self.dimensions, 1, 1))).offset())
         density = about(origin)
         if self.noise and isinstance(density, GaussianGamma):
             shape, rate = self.noise.prior(settings)
-            added = density.shape - self._dimensions / 2  # zero unless the latents are scaled
+            added = density.shape - self.dimensions / 2  # zero unless the latents are scaled
             density = GaussianGamma(density.location, shape + added, density.spread + rate)
         return Belief(density, origin)
 
@@ -374,7 +375,7 @@ class Locations(Pairing):
         return zero._replace(shape=zero.shape + self._flat_shape) if self.noise else zero
 
     def likelihood(self, site: Site, trial: Trial) -> Likelihood:
-        return _Factor(self, site, trial)
+        return Factor(self, site, trial)
 
     def summary(self, belief: Belief, site: Site, statistic: Statistic) -> Array:
         density = belief.density
@@ -388,6 +389,10 @@ class Locations(Pairing):
             values = jnp.sqrt(where_above(shape, 1, rate * variances(density.location.precision)))
         else:
             values = jnp.sqrt(variances(density.precision))
+        return self.part_of(values, site)
+
+    def part_of(self, values: Array, site: Site) -> Array:
+        """One site's elements, from a value for each element of all the means."""
         start = sum(math.prod(other.shape) for other in self.means[: self.means.index(site)])
         return flatten(values)[start : start + math.prod(site.shape)]
 
@@ -398,7 +403,7 @@ class Locations(Pairing):
 
     @property
     def lines(self) -> int | None:
-        return 1 if self._dimensions == 1 and not self.noise else None
+        return 1 if self.dimensions == 1 and not self.noise else None
 
     def log_density_at_mode(self, density: Gaussian, other: Gaussian) -> Array:
         return density.log_density(other.offset())

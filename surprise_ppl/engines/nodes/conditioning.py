@@ -141,10 +141,10 @@ _NAN_DENSITY = Fault(
     "The model's density is NaN for values of the latent that the belief allows. Keep every distribution's "
     "parameters valid over the prior's whole support: scales positive, and probabilities from 0 to 1"
 )
-_CONTRADICTED = Fault(
+CONTRADICTED = Fault(
     "The model's constant observations and factors have probability zero under its prior. Check their values"
 )
-_IMPOSSIBLE = Fault(
+IMPOSSIBLE = Fault(
     "The observation has probability zero under the belief. Check the data, or give the model a lapse rate"
 )
 
@@ -330,7 +330,7 @@ class NodeConditioning:
     def findings(self, blend: Blend) -> list[Finding]:
         invalid = integral(jnp.where(self._invalid, self.density(BELIEF).mass, 0)) > 1e-6
         impossible = is_ruled_out(self.log_evidence())
-        own = [(_NAN_DENSITY, invalid.any()[None]), (_IMPOSSIBLE, impossible.any()[None])]
+        own = [(_NAN_DENSITY, invalid.any()[None]), (IMPOSSIBLE, impossible.any()[None])]
         if self.space.program.conditions:
-            own.insert(0, (_CONTRADICTED, is_ruled_out(self.density(BELIEF).log_normaliser).any()[None]))
+            own.insert(0, (CONTRADICTED, is_ruled_out(self.density(BELIEF).log_normaliser).any()[None]))
         return [*own, *self._found]

@@ -1,9 +1,7 @@
 """An engine of nodes at work: what it refuses, its steps from trial to trial, and its summaries."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -15,7 +13,6 @@ from surprise_ppl.engines.interface import (
     LEARN,
     MIX,
     POSTERIOR,
-    Blend,
     Cost,
     Engine,
     Forgetting,
@@ -23,6 +20,7 @@ from surprise_ppl.engines.interface import (
     Needs,
     Reference,
     Statistic,
+    block_refusal,
     is_constant,
     uses_scaled_likelihood,
 )
@@ -50,8 +48,6 @@ from surprise_ppl.model.functions import Query
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Finding, Trial
 from surprise_ppl.numerics.newton import climb
-
-_SELECTING = {"gather": slice(1, None), "dynamic_slice": slice(1, None), "select_n": slice(1)}
 
 
 @dataclass(frozen=True)
@@ -86,26 +82,6 @@ class NodeEngine(Engine):
             slot = step.inputs[0]
         return slot == latent.value
 
-    @cached_property
-    def _site_of_blocks(self) -> str | None:
-        """A plate of independent latents, among which an argument chooses."""
-        program = self.space.program
-        for step in program.graph.steps:
-            choosers = step.inputs[_SELECTING.get(step.name, slice(0))]
-            form = next((program.forms[slot] for slot in step.inputs if slot in program.forms), None)
-            if (
-                not form
-                or any(slot in program.forms for slot in choosers)
-                or not program.arguments_behind(choosers)
-            ):
-                continue
-            for site in self.space.sites:
-                independent = not any(slot in program.forms for _, slot in site.parameters)
-                narrowed = math.prod(program.graph.shape(step.outputs[0])) < math.prod(site.shape)
-                if site.name in form.sites and independent and narrowed and math.prod(site.batch_shape) > 1:
-                    return site.name
-        return None
-
     def refusal(self, query: Query) -> str | None:
         observed, pair = self.space.program.observed[0], query.about if query.name == "divergence" else ()
         if query == Query(MIX, (1,)):
@@ -113,13 +89,8 @@ class NodeEngine(Engine):
                 "the reduced Bayesian model, which has one component, needs the conjugate engine. Another "
                 f"would run because {self.reason}. It runs ChangePoint exactly, if you leave `components` out"
             )
-        tempers = query.name == LEARN and Blend(*query.about).belief != 1
-        if self._site_of_blocks and (tempers or uses_scaled_likelihood(query) or "prior" in pair):
-            return (
-                f"each trial reads one block of site {self._site_of_blocks!r}, and only the conjugate "
-                "engine can treat blocks apart. Use Bayes, Leaky or ChangePoint, or give each block a "
-                "sequence of its own"
-            )
+        if refused := block_refusal(self.space.program.site_of_blocks, query):
+            return refused
         if query.name.startswith("prediction") and density_of(observed).get("mean") is None:
             return f"NumPyro gives no mean for site {observed.name!r} ({observed.label})"
         if not self.space.extents:

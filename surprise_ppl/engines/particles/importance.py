@@ -41,7 +41,7 @@ from surprise_ppl.model.trial import Fault, Trial
 
 MOST_DIMENSIONS = 200
 MOST_HYPOTHESES = 16
-_ISLANDS = 16
+ISLANDS = 16
 _FEWEST_DRAWS, _MOST_DRAWS = 2**10, 2**22
 
 
@@ -82,15 +82,15 @@ def particle_obstacle(space: Space) -> str | None:
 class ParticleEngine(NodeEngine):
     settings: Particles
     name = "particles"
-    islands = _ISLANDS
+    islands = ISLANDS
 
     @property
     def description(self) -> str:
         return f"particles in {len(self.space.extents)} dimension(s); {self.reason}"
 
     def start(self, settings: Trial, needs: Needs, seed: Array) -> ParticleFilter:
-        draws = 2 ** (self.settings.draws - 1).bit_length() // _ISLANDS
-        return ParticleFilter(self.space, settings, needs, draws, _ISLANDS, jax.random.key(seed))
+        draws = 2 ** (self.settings.draws - 1).bit_length() // ISLANDS
+        return ParticleFilter(self.space, settings, needs, draws, ISLANDS, jax.random.key(seed))
 
 
 # Effective sample sizes, as shares of the draws that are aimed at one target.
