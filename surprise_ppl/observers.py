@@ -3,12 +3,15 @@
 Arguments that depend on the scale of the data have no defaults: give them in `params` or in the data.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
 from surprise_ppl.errors import InputError
+from surprise_ppl.model.states import state
 from surprise_ppl.numerics.circle import PeriodicVonMises
 
 __all__ = [
@@ -16,9 +19,12 @@ __all__ = [
     "categorical",
     "gaussian",
     "gaussian_unknown_variance",
+    "hidden_markov",
     "logistic",
     "maze",
     "poisson",
+    "random_walk",
+    "restless_bandit",
     "student_t",
     "transitions",
     "von_mises",
@@ -91,9 +97,7 @@ def maze(x: ArrayLike | None = None, *, room: ArrayLike, rooms: int, concentrati
     `x` numbers the room reached among those others: it is one less than that room's number if that is
     above `room`. `sp.tasks.between_rooms` makes square matrices of `p`.
     """
-    if int(rooms) != rooms or rooms < 3:
-        raise InputError(f"The observer's `rooms` must be a whole number, 3 or more, not {rooms!r}.")
-    with numpyro.plate("from_room", int(rooms)):
+    with numpyro.plate("from_room", _count("rooms", rooms, 3)):
         p = numpyro.sample("p", dist.Dirichlet(_per_class(concentration, rooms - 1)))
     numpyro.sample("x", dist.Categorical(p[room]), obs=x)
 
@@ -138,6 +142,79 @@ def logistic(x: ArrayLike | None = None, features: ArrayLike = 1.0, *, prior_sd:
     numpyro.sample("x", dist.Bernoulli(logits=jnp.sum(weights * features)), obs=x)
 
 
+def random_walk(
+    x: ArrayLike | None = None,
+    *,
+    prior_mean: float,
+    prior_sd: float,
+    step: float,
+    noise: float,
+    elapsed: float = 1.0,
+) -> None:
+    """Tracks a `mean` that drifts, by steps of standard deviation `step` in each unit of `elapsed` time."""
+    initial = dist.Normal(prior_mean, prior_sd)
+    mean = state("mean", initial, lambda last: dist.Normal(last, step * jnp.sqrt(elapsed)))
+    numpyro.sample("x", dist.Normal(mean, noise), obs=x)
+
+
+def restless_bandit(
+    x: ArrayLike | None = None,
+    *,
+    arm: ArrayLike,
+    arms: int,
+    prior_mean: float,
+    prior_sd: float,
+    step: float,
+    noise: float,
+    decay: float = 0.0,
+) -> None:
+    """Tracks the `mean` reward of each of the `arms`, from the reward `x` of the `arm` that was chosen.
+
+    Before each trial, every mean moves the share `decay` of the way to `prior_mean`, and takes a step of
+    standard deviation `step` (Daw et al. 2006).
+    """
+    with numpyro.plate("arm", _count("arms", arms, 2)):
+        initial = dist.Normal(prior_mean, prior_sd)
+        mean = state("mean", initial, lambda last: dist.Normal(last + decay * (prior_mean - last), step))
+    numpyro.sample("x", dist.Normal(mean[arm], noise), obs=x)
+
+
+def hidden_markov(
+    x: ArrayLike | None = None, *, switch: ArrayLike, confusion: ArrayLike, classes: int | None = None
+) -> None:
+    """Tracks a hidden `regime`, which is one of the `classes`. At first all are equally likely.
+
+    Before each trial it becomes another with probability `switch`. The outcome names it, or with probability
+    `confusion` names another. Either may instead be a matrix, with a row of probabilities for each regime.
+    """
+    sizes = [jnp.shape(given)[0] for given in (switch, confusion) if jnp.ndim(given)]
+    if not (sizes or classes):
+        raise InputError("Give the observer `classes`, or a matrix for `switch` or `confusion`.")
+    count = sizes[0] if sizes else _count("classes", classes, 2)
+    transition, emission = _rows("switch", switch, count), _rows("confusion", confusion, count)
+    initial = dist.Categorical(jnp.full(count, 1 / count))
+    regime = state("regime", initial, lambda last: dist.Categorical(transition[last]))
+    numpyro.sample("x", dist.Categorical(emission[regime]), obs=x)
+
+
+def _rows(name: str, given: ArrayLike, count: int) -> jnp.ndarray:
+    """A matrix as it is, or one whose rows spread this probability evenly off the diagonal."""
+    values = jnp.asarray(given, float)
+    if not values.ndim:
+        return jnp.where(jnp.eye(count, dtype=bool), 1 - values, values / (count - 1))
+    if values.ndim != 2 or len(values) != count:
+        raise InputError(
+            f"The observer's `{name}` must be one number, or a matrix with a row for each regime."
+        )
+    return values
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if int(value) != value or value < least:
+        raise InputError(f"The observer's `{name}` must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
 def _per_class(concentration: ArrayLike, classes: int | None) -> jnp.ndarray:
     values = jnp.asarray(concentration, float)
     if classes is None:
@@ -146,8 +223,7 @@ def _per_class(concentration: ArrayLike, classes: int | None) -> jnp.ndarray:
                 "Give the observer `classes`, or a `concentration` for each class in sp.fixed([...])."
             )
         return values
-    if int(classes) != classes or classes < 2:
-        raise InputError(f"The observer's `classes` must be a whole number, 2 or more, not {classes!r}.")
+    classes = _count("classes", classes, 2)
     if values.ndim and values.shape[-1] != classes:
         raise InputError(f"The observer has {classes} classes, but {values.shape[-1]} concentrations.")
-    return jnp.broadcast_to(values, (*values.shape[:-1], int(classes)))
+    return jnp.broadcast_to(values, (*values.shape[:-1], classes))

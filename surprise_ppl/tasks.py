@@ -1,7 +1,7 @@
 """Simulated tasks, as Datasets that `sp.observe` takes.
 
 A variable with the attribute `truth_of` holds the true value of the latent site that it names. The attributes
-`start_mean`, `start_sd`, `classes` and `rooms` describe the observer's starting belief.
+`start_mean`, `start_sd`, `classes`, `arms` and `rooms` describe the observer's starting belief.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -210,6 +210,96 @@ def _since(event: np.ndarray, first: int) -> np.ndarray:
     return trial - np.maximum.accumulate(np.where(event, trial, -first))
 
 
+def random_walk(
+    trials: int = 1000, *, step: float = 0.3, noise: float = 1.0, start_sd: float = 3.0, seed: Seed = 0
+) -> xr.Dataset:
+    """Outcomes `x` ~ Normal(`true_mean`, `noise`), where the mean takes a Normal(0, `step`) before each trial.
+
+    Before the first step it is drawn from Normal(0, `start_sd`).
+    """
+    checks = Checks("The random walk's {}")
+    checks.whole(1, trials=trials)
+    checks.nonnegative(step=step)
+    checks.positive(noise=noise, start_sd=start_sd)
+
+    def draw(rng: np.random.Generator) -> Sequence:
+        steps, errors = rng.spawn(2)
+        mean = steps.normal(0, start_sd) + steps.normal(0, step, trials).cumsum()
+        return {"x": errors.normal(mean, noise), "true_mean": mean}
+
+    task = for_each_seed(draw, seed, checks).assign(step=float(step), noise=float(noise))
+    name = f"random_walk(step={step}, noise={noise}, start_sd={start_sd})"
+    return task.assign_attrs(task=name, start_mean=0.0, start_sd=float(start_sd))
+
+
+def restless_bandit(
+    trials: int = 300,
+    *,
+    arms: int = 4,
+    step: float = 2.8,
+    noise: float = 4.0,
+    decay: float = 0.0164,
+    start_mean: float = 50.0,
+    start_sd: float = 15.0,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """The `rewards` of arms whose `true_mean` drifts, with the defaults of Daw et al. (2006).
+
+    The means start from Normal(`start_mean`, `start_sd`). Before each trial, each moves the share `decay` of
+    the way to `start_mean`, and takes a Normal(0, `step`). `x` is the reward of an `arm` chosen at random.
+    """
+    checks = Checks("The restless bandit's {}")
+    checks.whole(1, trials=trials)
+    checks.whole(2, MOST_CLASSES, arms=arms)
+    checks.nonnegative(step=step)
+    checks.positive(noise=noise, start_sd=start_sd)
+    checks.probability(decay=decay)
+    checks.require(is_finite(start_mean), "start_mean", start_mean, "a finite number")
+
+    def draw(rng: np.random.Generator) -> Sequence:
+        steps, errors, choices = rng.spawn(3)
+        start, moves = steps.normal(0, start_sd, arms), steps.normal(0, step, (trials, arms))
+        mean = (
+            start_mean
+            + np.array([*accumulate(moves, lambda at, by: (1 - decay) * at + by, initial=start)])[1:]
+        )
+        rewards, arm = errors.normal(mean, noise), choices.integers(arms, size=trials)
+        return {"x": rewards[np.arange(trials), arm], "arm": arm, "rewards": rewards, "true_mean": mean}
+
+    task = for_each_seed(draw, seed, checks, dict.fromkeys(("rewards", "true_mean"), ("trial", "option")))
+    name = f"restless_bandit(arms={arms}, step={step}, noise={noise}, decay={decay})"
+    return task.assign(step=float(step), noise=float(noise), decay=float(decay)).assign_attrs(
+        task=name, start_mean=float(start_mean), start_sd=float(start_sd), arms=arms
+    )
+
+
+def hidden_markov(
+    trials: int = 1000, *, switch: float = 0.05, confusion: float = 0.2, classes: int = 2, seed: Seed = 0
+) -> xr.Dataset:
+    """Outcomes `x` that name the hidden `true_regime`, or with probability `confusion` any other class.
+
+    Before each trial but the first, the regime becomes another with probability `switch`; `change` marks
+    those trials.
+    """
+    checks = Checks("The hidden Markov task's {}")
+    checks.whole(1, trials=trials)
+    checks.probability(switch=switch, confusion=confusion)
+    checks.whole(2, MOST_CLASSES, classes=classes)
+
+    def draw(rng: np.random.Generator) -> Sequence:
+        changes, regimes, errors, others = rng.spawn(4)
+        change = change_points(changes, trials, switch)
+        regime = (
+            regimes.integers(classes) + (change * regimes.integers(1, classes, trials)).cumsum()
+        ) % classes
+        x = (regime + (errors.random(trials) < confusion) * others.integers(1, classes, trials)) % classes
+        return {"x": x, "true_regime": regime, "change": change}
+
+    task = for_each_seed(draw, seed, checks).assign(switch=float(switch), confusion=float(confusion))
+    name = f"hidden_markov(switch={switch}, confusion={confusion}, classes={classes})"
+    return task.assign_attrs(task=name, classes=classes)
+
+
 def maze(trials: int = 1000, *, hazard: float = 0.005, side: int = 4, seed: Seed = 0) -> xr.Dataset:
     """A random walk through `side` × `side` rooms on a torus, each with four doors (Faraji et al.).
 
@@ -303,7 +393,7 @@ def for_each_seed(
         {name: (("seed", *(dims or {}).get(name, ["trial"])), values) for name, values in arrays.items()},
         {"seed": seeds, "trial": np.arange(arrays["x"].shape[1])},
     )
-    for site in ("mean", "p"):
+    for site in ("mean", "p", "regime"):
         if f"true_{site}" in task:
             task[f"true_{site}"].attrs[TRUTH_OF] = site
     return task if isinstance(seed, Iterable) else task.isel(seed=0)

@@ -294,6 +294,13 @@ def _rooms(sample: _Sample) -> dict[str, Filled]:
     return {"rooms": Filled(int(task["rooms"]), "the task's")} if "rooms" in task else {}
 
 
+def _bandit(sample: _Sample) -> dict[str, Filled]:
+    """The noise is left out, since a step between trials mostly shows a change of arm."""
+    task, scales = sample.data.attrs, _gaussian(sample)
+    scales.pop("noise", None)
+    return scales | ({"arms": Filled(int(task["arms"]), "the task's")} if "arms" in task else {})
+
+
 def _poisson(sample: _Sample) -> dict[str, Filled]:
     """Choose a prior whose mean is the data's overall intensity, counting at least one event."""
     exposure = sample.given.get("exposure")
@@ -326,6 +333,9 @@ _ESTIMATES: list[tuple[Model, Callable[[_Sample], dict[str, Filled]]]] = [
     (observers.categorical, _classes),
     (observers.transitions, _classes),
     (observers.maze, _rooms),
+    (observers.random_walk, _gaussian),
+    (observers.restless_bandit, _bandit),
+    (observers.hidden_markov, _classes),
     (observers.poisson, _poisson),
 ]
 
