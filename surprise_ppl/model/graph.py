@@ -182,16 +182,19 @@ class Graph:
         return [values[slot] for slot in slots]
 
 
+def jittered(covariance: Array) -> Array:
+    """With a rounding error added to its diagonal, so that even a singular one has a Cholesky factor."""
+    limits = jnp.finfo(covariance.dtype)
+    return covariance + jnp.eye(covariance.shape[-1]) * (256 * limits.eps * covariance + limits.tiny**0.5)
+
+
 def apply_at_zero(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
     """`Step.apply` for a model's steps, whose variance is zero when no time has elapsed.
 
     There a root has no finite slope, and a covariance has no Cholesky factor. Both are given one.
     """
     if step.name == "cholesky":
-        (matrix,), limits = operands, jnp.finfo(operands[0].dtype)
-        return step.apply(
-            [matrix + jnp.eye(matrix.shape[-1]) * (256 * limits.eps * matrix + limits.tiny**0.5)]
-        )
+        return step.apply([jittered(operands[0])])
     if step.name not in ("sqrt", "pow"):
         return step.apply(operands)
     base, *others = operands

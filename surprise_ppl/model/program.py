@@ -445,6 +445,13 @@ def _canonical(program: Program) -> Program:
 
 def _stricter_modes(plain: Modes, offers: Mapping[str, Offer]) -> Iterator[Modes]:
     held: Modes = {name: "static" for name, offer in offers.items() if offer.value is not None}
+    yield from _with_whole_numbers(plain, held)
+    # A traced index can't look into an array that is held as NumPy's.
+    if (numbers := {name: mode for name, mode in held.items() if not offers[name].shape}) != held:
+        yield from _with_whole_numbers(plain, numbers)
+
+
+def _with_whole_numbers(plain: Modes, held: Modes) -> Iterator[Modes]:
     others = [name for name in plain if name not in held]
     kinds: tuple[Kind, ...] = ("integer", "boolean")
     for size in range(3 + (len(others) <= _FEW_ARGUMENTS)):

@@ -27,14 +27,16 @@ from surprise_ppl.drivers.sequences import Sequences, read_sequences
 from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.conjugate.exact import ConjugateEngine
 from surprise_ppl.engines.conjugate.family import NotConjugateError, Pairing
-from surprise_ppl.engines.interface import Blend, Reference
+from surprise_ppl.engines.interface import LEAK, LEARN, MIX, POSTERIOR, Blend, Reference
 from surprise_ppl.errors import InputError, listed
+from surprise_ppl.model.functions import Query
 from surprise_ppl.model.program import DTYPES, Model
 from surprise_ppl.model.sites import Values, log_density, sites_at
 from surprise_ppl.plan import Setup
 from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.estimates import standard_error
 from surprise_ppl.sampling.nuts import Draws, Effort, doubts_about, effective_size, sample, voiced
+from surprise_ppl.sampling.paths import Path
 from surprise_ppl.sampling.peaks import Peak, find_peaks
 from surprise_ppl.sampling.space import Density, Space, State
 
@@ -62,7 +64,8 @@ def belief_draws(
     """The belief after a trial, drawn by NUTS from the rule's tempered posterior.
 
     That posterior is the observer's own model, with its prior and each past trial's likelihood raised to
-    the power that the rule has left it. The engine supplies only the rule's rates.
+    the power that the rule has left it. The engine supplies only the rule's rates. With states or locals,
+    NUTS draws the whole path up to the trial, and the rule must be Bayes'.
 
     Args:
         model, data, rule, params, reference, engine: As for `observe`, with one sequence and no sweep.
@@ -86,23 +89,50 @@ def belief_draws(
         powers = _unrolled(
             history, trials, Blend._make(result[name].values for name in _POWERS), result[_RETENTION].values
         )
-        rng, density_on = effort.rng("belief"), functools.partial(_tempered, history, trials, powers)
-        space = Space.of(functools.partial(history.call, {}), history.plan.program).rotated(density_on, rng)
-        density = density_on(space)
-        drawn, posterior, peaks = _sample(space, density, effort, rng)
-        spreads = _spread_of_peaks(space, peaks)
-        doubts, prior, rng = doubts_about("belief", drawn, space.owners), None, effort.rng("prior")
-        if space.normalised:
-            prior = space.prior_values(chains * draws, rng)
-        elif space.can_draw:
-            conditioned = density._replace(powers=density.powers[::-1])
-            of_prior, prior, _ = _sample(space, conditioned, effort, rng)
-            doubts += doubts_about("prior", of_prior, space.owners)
-    tree = _as_tree(history, space, result, effort, posterior, prior, drawn.stats, powers)
-    for name, moments in spreads.items():
+        draw = _draw_tempered if history.plan.program.is_static else _draw_path
+        found = draw(history, trials, powers, effort)
+    tree = _as_tree(history, found.space, result, effort, found.posterior, found.prior, found.stats, powers)
+    for name, moments in found.spreads.items():
         tree["posterior"][name].attrs.update(moments)
-    tree.attrs["warnings"] = voiced(doubts)
+    tree.attrs["warnings"] = voiced(found.doubts)
     return tree
+
+
+class _Found(NamedTuple):
+    space: Space
+    posterior: Values
+    prior: Values | None
+    stats: Mapping[str, np.ndarray]
+    doubts: list[str]
+    spreads: Mapping[str, Mapping[str, np.ndarray]]
+
+
+def _draw_tempered(history: History, trials: Trials, powers: Powers, effort: Effort) -> _Found:
+    rng, density_on = effort.rng("belief"), functools.partial(_tempered, history, trials, powers)
+    space = Space.of(functools.partial(history.call, {}), history.plan.program).rotated(density_on, rng)
+    density = density_on(space)
+    drawn, posterior, peaks = _sample(space, density, effort, rng)
+    doubts, prior, rng = doubts_about("belief", drawn, space.owners), None, effort.rng("prior")
+    if space.normalised:
+        prior = space.prior_values(effort.chains * effort.draws, rng)
+    elif space.can_draw:
+        of_prior, prior, _ = _sample(space, density._replace(powers=density.powers[::-1]), effort, rng)
+        doubts += doubts_about("prior", of_prior, space.owners)
+    return _Found(space, posterior, prior, drawn.stats, doubts, _spread_of_peaks(space, peaks))
+
+
+def _draw_path(history: History, trials: Trials, powers: Powers, effort: Effort) -> _Found:
+    """Under Bayes' rule every power is 1."""
+    program = history.plan.program
+    space = Space.of(functools.partial(history.call, {}), program)
+    path = Path(program, space, history.call, trials.arguments, powers.likelihood)
+    drawn, posterior = path.draw(effort, effort.rng("belief"))
+    lasts, prior = {site.name: program.last_of(site).name for site in program.latents}, None
+    if space.normalised:
+        values = space.prior_values(effort.chains * effort.draws, effort.rng("prior"))
+        prior = {name: values[last] for name, last in lasts.items()}
+    space = replace(space, latents={name: space.latents[last] for name, last in lasts.items()})
+    return _Found(space, posterior, prior, drawn.stats, doubts_about("path", drawn, path.owners), {})
 
 
 def _until(result: xr.Dataset, position: int) -> xr.Dataset:
@@ -161,8 +191,12 @@ class History:
         sequences, plan, constants = read_sequences(request, data)
         if not isinstance(plan, BayesianPlan):
             raise InputError("`belief_draws` needs a NumPyro model. A learner has no belief to draw from.")
-        if not plan.program.is_static:
-            raise InputError("`belief_draws` can't draw the belief of a model with a state or a local.")
+        by_bayes = Query(LEARN, POSTERIOR) in plan.needs.queries and not plan.needs.asks(LEAK, MIX)
+        if not (plan.program.is_static or by_bayes):
+            raise InputError(
+                f"Under {plan.rule.name}, a belief with states or locals is not the posterior of any path, so "
+                "NUTS can't draw it. Check the engine under Bayes."
+            )
         if plan.needs.mixes:
             raise InputError(
                 f"Under {plan.rule.name} the belief is not one tempered posterior, so NUTS can't draw it."
@@ -233,6 +267,8 @@ def _padded(indices: np.ndarray) -> np.ndarray:
 
 def _blocked(plan: BayesianPlan) -> Pairing | None:
     """The reading of the model that finds several independent blocks, if there is one."""
+    if not plan.program.is_static:
+        return None
     try:
         pairing = ConjugateEngine.of(plan.program).pairing
     except NotConjugateError:

@@ -78,7 +78,7 @@ def with_a_fixed_scale(x=None):
     numpyro.sample("x", dist.Normal(mean + other + sp.local("error", dist.Normal(0.0, 0.3)), 0.8), obs=x)
 
 
-@pytest.mark.engines
+@pytest.mark.slow
 def test_a_fixed_latent_beside_states():
     """Given the scale it is a Kalman filter, so the oracle is one for each scale."""
     x = sp.tasks.random_walk(80, step=0.4, noise=1.04, start_sd=1.0).x.values
@@ -123,7 +123,8 @@ def test_gradients_pass_discrete_draws_and_resampling():
         ].sum()
 
     with jax.enable_x64(True):
-        assert jax.grad(surprise)(0.05, engine) == pytest.approx(jax.grad(surprise)(0.05, "auto"), rel=0.15)
+        sampled, exact = (float(jax.grad(surprise)(0.05, one)) for one in (engine, "auto"))
+    assert sampled == pytest.approx(exact, rel=0.15)
 
 
 @pytest.mark.engines

@@ -216,3 +216,40 @@ def test_heavy_tails_raise_no_false_alarm_about_the_sd():
         values = np.random.default_rng(seed).standard_t(4, (4, 334)).repeat(3, axis=1)[:, :1000]
         tree["posterior"]["mean"] = posterior.copy(data=values)
         assert_agrees(tree)
+
+
+def switching(x=None, elapsed=1.0):
+    bias = numpyro.sample("bias", dist.Bernoulli(0.4))
+    regime = sp.state("regime", dist.Bernoulli(0.5), lambda last: dist.Bernoulli(0.2 + 0.6 * last))
+    mean = sp.state("mean", dist.Normal(0.0, 1.0), lambda last: dist.Normal(last, 0.3 * elapsed**0.5))
+    outlier = sp.local("outlier", dist.Bernoulli(0.1))
+    numpyro.sample("x", dist.Normal(mean + regime + 0.5 * bias, 0.7 + 2 * outlier), obs=x)
+
+
+MOVING = {
+    "kalman": (sp.observers.random_walk, {"prior_mean": 0.0, "prior_sd": 2.0, "step": 0.4, "noise": 1.0}),
+    "forward": (sp.observers.hidden_markov, {"switch": 0.1, "confusion": 0.3, "classes": 2}),
+    "particles": (switching, {}),
+}
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("engine", MOVING)
+def test_a_moving_belief_agrees_with_its_path(engine):
+    rng, (model, params) = np.random.default_rng(0), MOVING[engine]
+    data = {"x": rng.integers(2, size=25) * 1.0} | (
+        {} if engine == "forward" else {"elapsed": rng.integers(3, size=25)}
+    )
+    data["x"][[2, -1]] = np.nan
+    options = {"params": params, "engine": "particles" if engine == "particles" else "auto"}
+    draws = sp.belief_draws(model, data, chains=2, **options)
+    assert sp.check_engine(draws).agrees.all()
+    summary = next(name for name in reversed([*draws["engine"].data_vars]) if name.endswith("_mean"))
+    draws["engine"][summary] = draws["engine"][summary] + 0.2
+    assert not sp.check_engine(draws).agrees.all()
+
+
+def test_a_moving_belief_that_is_no_posterior_is_refused():
+    model, params = MOVING["kalman"]
+    with pytest.raises(sp.InputError, match="not the posterior of any path"):
+        sp.belief_draws(model, np.zeros(3), params=params, rule=sp.rules.Leaky(0.9))
