@@ -367,12 +367,16 @@ class BayesianPlan(Plan):
 
     @property
     def before_outcome(self) -> dict[str, list[str]]:
-        summaries: dict[str, list[str]] = {name: [] for name in self.available if name.endswith("_before")}
-        return {"prediction": self.program.arguments_of(self.program.observed), **summaries}
+        program, of_steps = self.program, self.program.arguments_of(self.program.step_sites)
+        summaries = {name: of_steps for name in self.available if name.endswith("_before")}
+        return {
+            "prediction": program.arguments_of(program.step_sites + program.trial_locals + program.observed),
+            **summaries,
+        }
 
     @property
     def drifts(self) -> bool:
-        return self.needs.asks(LEAK, MIX)
+        return self.needs.asks(LEAK, MIX) or bool(self.program.states)
 
     @property
     def attributes(self) -> dict[str, str]:

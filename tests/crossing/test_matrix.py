@@ -27,6 +27,9 @@ RULES = {
 TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
 # The sd of a variance converges slowly, so this observer gets the default number of draws.
 DRAWS = {"gaussian_unknown_variance": 2**14}
+DRAWS |= dict.fromkeys(
+    ("random_walk", "restless_bandit", "hidden_markov"), 2**17
+)  # These draws are not aimed.
 
 _rng = np.random.default_rng(0)
 _JUMP = {"x": _rng.normal([0, 0, 0, 0, 5, 5], 1.0)}
@@ -51,7 +54,23 @@ OBSERVERS = {
         "flat",
     ),
     "poisson": ({"x": _rng.poisson([2, 2, 2, 2, 15, 15])}, {"shape": 2.0, "rate": 0.3}, "flat"),
+    "random_walk": ({"x": _JUMP["x"] / 2}, {**_LOCATION, "step": 0.7, "noise": 1.0}, "flat"),
+    "restless_bandit": (
+        {"x": _JUMP["x"] / 2, "arm": np.arange(TRIALS) % 2},
+        {**_LOCATION, "arms": 2, "step": 0.7, "noise": 1.5, "decay": 0.1},
+        "flat",
+    ),
+    "hidden_markov": (
+        {"x": np.array([0, 0, 2, 1, 1, 1])},
+        {"switch": 0.2, "confusion": 0.3, "classes": 3},
+        "flat",
+    ),
 }
+MOVING = {
+    "random_walk": "conjugate",
+    "restless_bandit": "conjugate",
+    "hidden_markov": "grid",
+}  # the exact engine
 NOT_CONJUGATE, IN_BLOCKS = {"student_t", "von_mises", "logistic"}, {"transitions", "maze"}
 QUICK = {"transitions-ChangePoint-conjugate"}
 # For each engine, the observer that `-m engines` runs under each rule in turn.
@@ -71,6 +90,10 @@ REPRESENTATIVES = {
 
 
 def refusal(observer, rule, engine):
+    if observer in MOVING:
+        if engine == "particles" and rule != "Bayes":
+            return {"ChangePoint": None, "ReducedBayes": "needs the conjugate engine"}.get(rule, "density")
+        return None if engine in ("particles", MOVING[observer]) else "can't run the model"
     if engine == "conjugate":
         return "not conjugate" if observer in NOT_CONJUGATE else None
     if rule == "ReducedBayes":
@@ -128,6 +151,7 @@ def cells():
                 name = f"{observer}-{rule}-{engine}"
                 quick = name in QUICK or refusal(observer, rule, engine)
                 chosen = (rule, observer) in zip(RULES, REPRESENTATIVES[engine], strict=False)
+                chosen |= rule == "Bayes" and MOVING.get(observer) == engine
                 marks = [] if quick else pytest.mark.engines if chosen else pytest.mark.slow
                 yield pytest.param(observer, rule, engine, id=name, marks=marks)
 
@@ -155,7 +179,9 @@ def test_cell(observer, rule, engine):
             with pytest.raises(sp.InputError, match=message):
                 driver(observer, rule, engine)
         return
-    truth = observed(observer, rule, "grid" if observer in NOT_CONJUGATE else "conjugate")
+    truth = observed(
+        observer, rule, MOVING.get(observer, "grid" if observer in NOT_CONJUGATE else "conjugate")
+    )
     for driver in drivers:
         result = driver(observer, rule, engine)
         shared = truth.keys() & result.keys()
