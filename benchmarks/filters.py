@@ -117,5 +117,5 @@ def main(chosen=""):
 
 
 if __name__ == "__main__":
-    print(machine())
+    print(machine(("jax", "dynamax")))
     main(*sys.argv[1:])

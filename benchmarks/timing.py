@@ -38,11 +38,11 @@ def in_new_process(function, *arguments):
         return pool.submit(_with_peak_memory, function, *arguments).result()
 
 
-def machine():
+def machine(libraries=("jax", "numba", "numpy", "scipy")):
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     processor = next((line.partition(": ")[2] for line in lines if "model name" in line), platform.machine())
-    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numba", "numpy", "scipy"))
+    versions = ", ".join(f"{name} {version(name)}" for name in libraries)
     return f"{processor}, {cores()} cores, {jax.devices()[0].device_kind}; {versions}"
 
 

@@ -171,3 +171,25 @@ def test_extreme_hazards(hazard, means):
 def test_bad_parameters_of_gaussian_jumps_are_named(name, value):
     with pytest.raises(sp.InputError, match=f"task's {name} must be"):
         sp.tasks.gaussian_jumps(**{name: value})
+
+
+@pytest.mark.parametrize("task", [sp.tasks.random_walk, sp.tasks.restless_bandit, sp.tasks.hidden_markov])
+def test_a_longer_drifting_sequence_starts_with_the_shorter(task):
+    xr.testing.assert_identical(task(300, seed=[7, 2]).sel(seed=2).isel(trial=slice(101)), task(101, seed=2))
+
+
+def test_drifting_means():
+    walk = sp.tasks.random_walk(5000, step=0.5, noise=2.0)
+    bandit = sp.tasks.restless_bandit(5000, decay=0.2)
+    mean = bandit.true_mean.values - 50
+    chosen = bandit.true_mean.isel(option=bandit.arm)
+    steps = np.diff(walk.true_mean) / 0.5, (mean[1:] - 0.8 * mean[:-1]) / 2.8
+    for standard in (*steps, (walk.x - walk.true_mean) / 2, (bandit.x - chosen) / 4):
+        assert stats.kstest(np.ravel(standard), stats.norm.cdf).pvalue > UNLIKELY
+
+
+def test_hidden_markov():
+    task = sp.tasks.hidden_markov(20_000, switch=0.1, confusion=0.3, classes=3)
+    regime = sp.tasks.truths(task)["regime"].values
+    assert np.array_equal(np.diff(regime) != 0, task.change[1:]) and has_rate(task.change[1:], 0.1)
+    assert is_calibrated(task.x.values, (0.15 + 0.55 * np.eye(3))[regime])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -292,3 +293,38 @@ def test_a_belief_that_floating_point_cannot_hold_is_refused(outputs):
 
     with pytest.raises(sp.InputError, match="less vague prior.* trial 1"):
         sp.observe(model, np.arange(5.0), outputs=outputs)
+
+
+@pytest.mark.engines
+@pytest.mark.filterwarnings("ignore::surprise_ppl.DrawsWarning")
+def test_a_fit_finds_the_peak_of_the_exact_likelihood():
+    """The second subject has fewer trials, so the step meets padding."""
+    rng, tables, steps = np.random.default_rng(0), [], np.geomspace(0.2, 1.0, 81)
+    for subject, length in enumerate([60, 40]):
+        x, elapsed = rng.normal(size=length).cumsum(), rng.exponential(size=length)
+        response = filtered(*walk(x, elapsed, 0.5))["mean"][:, 0] + rng.normal(0, 0.1, length)
+        tables.append(pd.DataFrame({"subject": subject, "x": x, "elapsed": elapsed, "response": response}))
+    fit = sp.fit(
+        sp.observers.random_walk,
+        sp.read_trials(pd.concat(tables), by=["subject"]),
+        params={"prior_mean": 0.0, "prior_sd": 2.0, "noise": 1.0, "step": dist.LogNormal(0.0, 10.0)},
+        response=sp.responses.Estimate(timing="after", noise=0.1, degrees=np.inf),
+        pooling="none",
+        method="map",
+    )
+    for subject, table in enumerate(tables):
+        means = np.array([filtered(*walk(table.x, table.elapsed, step))["mean"][:, 0] for step in steps])
+        best = steps[np.square(means - table.response.values).sum(axis=1).argmin()]
+        assert float(fit["posterior"]["step"].sel(subject=subject).median()) == pytest.approx(best, rel=0.02)
+
+
+@pytest.mark.engines
+def test_a_saved_stream_carries_on(tmp_path):
+    data, params, prior, trials = vector_case(0, 2, 2, 6)
+    stream, rows = sp.Stream(vector, params=params, outputs=["shannon", "z_mean"]), []
+    for trial in range(6):
+        rows.append(stream.update(**{name: one.values[trial] for name, one in data.items()}))
+        if trial == 2:
+            stream.save(tmp_path / "stream.json")
+            stream = sp.Stream.load(tmp_path / "stream.json", vector)
+    assert_agrees(jax.tree.map(lambda *values: np.array(values), *rows), filtered(prior, trials), "z")
