@@ -1,8 +1,8 @@
 """`sp.observe` beside Dynamax, on the Kalman filter and the forward algorithm.
 
 Run it with `uv run --with dynamax python -m benchmarks.filters`. Both give, in float64 and as NumPy arrays,
-the belief after every trial: its mean and sd, or its probabilities. Dynamax adds each sequence's log evidence,
-and we add each trial's. Times are the best of several warm runs, by the clock and in CPU time.
+the belief after every trial: its mean and sd, or its probabilities. Dynamax adds each sequence's log
+evidence, and we add each trial's. Times are the best of several warm runs, by the clock and in CPU time.
 """
 
 import sys

@@ -213,9 +213,9 @@ def _since(event: np.ndarray, first: int) -> np.ndarray:
 def random_walk(
     trials: int = 1000, *, step: float = 0.3, noise: float = 1.0, start_sd: float = 3.0, seed: Seed = 0
 ) -> xr.Dataset:
-    """Outcomes `x` ~ Normal(`true_mean`, `noise`), where the mean takes a Normal(0, `step`) before each trial.
+    """Outcomes `x` ~ Normal(`true_mean`, `noise`), where the mean drifts.
 
-    Before the first step it is drawn from Normal(0, `start_sd`).
+    It is drawn from Normal(0, `start_sd`), and takes a Normal(0, `step`) before each trial.
     """
     checks = Checks("The random walk's {}")
     checks.whole(1, trials=trials)

@@ -78,7 +78,7 @@ def uses_scaled_likelihood(query: Query) -> bool:
 
 def block_refusal(site: str | None, query: Query) -> str | None:
     """Why an engine that holds this site's blocks as one can't answer, if the answer concerns one block."""
-    tempers = query.name == LEARN and Blend(*query.about).belief != 1
+    tempers = query.name == LEARN and not is_constant(Blend(*query.about).belief, 1)
     if site and (
         tempers or uses_scaled_likelihood(query) or (query.name == "divergence" and "prior" in query.about)
     ):

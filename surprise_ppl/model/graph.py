@@ -230,7 +230,7 @@ def hoisted[Result](function: Callable[..., Result], *examples: Any) -> Callable
         values = known | dict(zip(graph.inputs, jax.tree.leaves(arguments), strict=True))
         for step in later:
             apply(step, values)
-        return jax.tree.structure(shapes).unflatten(values[slot] for slot in graph.outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [values[slot] for slot in graph.outputs])
 
     return run
 

@@ -194,8 +194,8 @@ class History:
         by_bayes = Query(LEARN, POSTERIOR) in plan.needs.queries and not plan.needs.asks(LEAK, MIX)
         if not (plan.program.is_static or by_bayes):
             raise InputError(
-                f"Under {plan.rule.name}, a belief with states or locals is not the posterior of any path, so "
-                "NUTS can't draw it. Check the engine under Bayes."
+                f"Under {plan.rule.name}, a belief with states or locals is not the posterior of any path, "
+                "so NUTS can't draw it. Check the engine under Bayes."
             )
         if plan.needs.mixes:
             raise InputError(

@@ -90,8 +90,8 @@ class Path:
             raise InputError("`belief_draws` can't sum over so many values of the discrete sites.")
         if len(self.owners) > _MOST_COORDINATES:
             raise InputError(
-                f"The path up to this trial has {len(self.owners):,} coordinates, and `belief_draws` takes up "
-                f"to {_MOST_COORDINATES:,}. Choose an earlier `trial`."
+                f"The path up to this trial has {len(self.owners):,} coordinates, and `belief_draws` takes "
+                f"up to {_MOST_COORDINATES:,}. Choose an earlier `trial`."
             )
 
     def _placed(self, site: Site, message: Message, free: Array) -> tuple[Array, Array]:
@@ -152,7 +152,7 @@ class Path:
                 program.initial, start, discrete, {}, {site.name: 1.0 for site in program.conditions}
             )
 
-        def step(carried: tuple[Array, Values], trial: Any) -> tuple[tuple[Array, Values], None]:
+        def step(carried: Any, trial: Any) -> tuple[Any, None]:
             (logs, values), (free, arguments, counted) = carried, trial
 
             def visit(last: Values, present: Values) -> tuple[Array, dict[str, Array]]:

@@ -76,7 +76,9 @@ def test_a_regime_comes_back_from_below_the_smallest_float():
     """Regime 1 is never left. Evidence of 1,500 nats for it is followed by more against it."""
 
     def model(x=None):
-        step = lambda last: dist.Bernoulli(jnp.where(last, 1.0, 0.1))
+        def step(last):
+            return dist.Bernoulli(jnp.where(last, 1.0, 0.1))
+
         numpyro.sample("x", dist.Normal(10.0 * sp.state("regime", dist.Bernoulli(0.0), step), 1.0), obs=x)
 
     x, means = np.repeat([10.0, 0.0], [30, 35]), np.array([0, 10.0])
@@ -137,7 +139,9 @@ def test_gradients_pass_zeros_in_the_transitions():
 
 def test_a_negative_time_and_an_impossible_outcome_name_their_trial():
     def model(x=None, elapsed=1.0):
-        step = lambda last: dist.Bernoulli(jnp.where(last, jnp.exp(-elapsed), 0.0))
+        def step(last):
+            return dist.Bernoulli(jnp.where(last, jnp.exp(-elapsed), 0.0))
+
         numpyro.sample("x", dist.Bernoulli(1.0 * sp.state("on", dist.Bernoulli(0.5), step)), obs=x)
 
     with pytest.raises(sp.InputError, match=r"probs of the step of site 'on'.*elapsed = -1.* trial 1"):

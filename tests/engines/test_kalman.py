@@ -269,7 +269,7 @@ def test_a_near_miss_is_not_taken(step):
     def model(x=None):
         numpyro.sample("x", dist.Normal(sp.state("mean", dist.Normal(0.0, 1.0), step), 1.0), obs=x)
 
-    with pytest.raises(sp.InputError, match="Kalman filter can't run the model: .*'mean'"):
+    with pytest.raises(sp.InputError, match=r"Kalman filter can't run the model: .*'mean'"):
         sp.observe(model, np.zeros(3), engine="conjugate")
 
 
@@ -291,7 +291,7 @@ def test_a_belief_that_floating_point_cannot_hold_is_refused(outputs):
         place = sp.state("place", dist.Normal(0.0, 1e7), lambda last: dist.Normal(last + speed, 0.1))
         numpyro.sample("x", dist.Normal(place, 1.0), obs=x)
 
-    with pytest.raises(sp.InputError, match="less vague prior.* trial 1"):
+    with pytest.raises(sp.InputError, match=r"less vague prior.* trial 1"):
         sp.observe(model, np.arange(5.0), outputs=outputs)
 
 
@@ -306,7 +306,7 @@ def test_a_fit_finds_the_peak_of_the_exact_likelihood():
         tables.append(pd.DataFrame({"subject": subject, "x": x, "elapsed": elapsed, "response": response}))
     fit = sp.fit(
         sp.observers.random_walk,
-        sp.read_trials(pd.concat(tables), by=["subject"]),
+        sp.read_trials(pd.concat(tables), groups=["subject"]),
         params={"prior_mean": 0.0, "prior_sd": 2.0, "noise": 1.0, "step": dist.LogNormal(0.0, 10.0)},
         response=sp.responses.Estimate(timing="after", noise=0.1, degrees=np.inf),
         pooling="none",

@@ -1,4 +1,4 @@
-"""The Kalman filter and the forward algorithm under every rule, from their definitions, in extended precision.
+"""The Kalman filter and the forward algorithm under every rule, in extended precision.
 
 Both take a list of trials, and return each output with the trials on its first axis.
 """

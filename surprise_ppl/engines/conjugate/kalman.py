@@ -162,7 +162,7 @@ def conditional(
             for site, start in zip(sites, starts, strict=True)
         }
 
-    def of_sequence(known: Mapping[Slot, Any]) -> tuple[Array, Array, Array]:
+    def of_sequence(known: Mapping[Slot, Any]) -> tuple[Array, ...]:
         def values(point: Array, noise: Array) -> Array:
             sites, noises = split(point, given), split(noise, drawn)
             for site in drawn:

@@ -132,7 +132,7 @@ class MovingParticles(NodeEngine):
     def final(self) -> MovingParticles:
         return replace(self, grows=False)
 
-    def start(self, settings: Trial, needs: Needs, seed: Array) -> MovingFilter:
+    def start(self, settings: Trial, needs: Needs, seed: Array) -> Any:
         limits = _PRECISE if self.stronger() else _SOUND
         return MovingFilter(settings, needs, self.draws // ISLANDS, limits, jax.random.key(seed))
 
