@@ -258,3 +258,24 @@ def orientations(rng, trials):
         for v in x
     ]
     return {"x": x}, {"concentration": concentration}, s, weights, 0 * s, fits
+
+
+def null_or_effect(x=None):
+    null = sample("null", dist.Bernoulli(0.5))
+    sample("x", dist.Normal(sample("effect", dist.Normal(0, jnp.where(null, 0.001, 10))), 1), obs=x)
+
+
+def tuning(x=None):
+    preferred = sample("preferred", dist.Normal(0, 90))
+    sample("x", dist.Poisson(2 + 40 * jnp.exp(-0.5 * ((17 - preferred) / 0.2) ** 2)), obs=x)
+
+
+_THREE = {"probs": np.ones(3) / 3, "centres": np.array([250.0, 500, 1000]), "widths": np.full(3, 10.0)}
+# The model, its parameters, an outcome, and that outcome's Shannon surprise to three decimals.
+FIRST_TRIALS = [
+    (categories, {name: sp.fixed(value) for name, value in _THREE.items()} | {"noise": 30.0}, 990.0, 5.521),
+    (null_or_effect, {}, 0.3, 1.558),
+    (contaminated, {}, 196.0, 7.445),
+    (magnitude, {"centre": 30.0, "noise": 0.1}, 70.0, 5.099),
+    (tuning, {}, 35, 9.333),
+]

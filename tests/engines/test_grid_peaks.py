@@ -1,6 +1,5 @@
 """The grid finds peaks that no node of a coarse mesh touches."""
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -10,7 +9,7 @@ from scipy import stats
 
 import surprise_ppl as sp
 from surprise_ppl.rules import Bayes, ChangePoint, Leaky, SMiLe
-from tests.engines.peaks import FAMILIES, categories, contaminated, magnitude
+from tests.engines.peaks import FAMILIES, FIRST_TRIALS, categories
 
 OUTPUTS = ["shannon", "bayesian", "confidence_corrected"]
 QUICK = ("spike_and_slab", "mixture_prior")
@@ -50,25 +49,8 @@ def test_no_value_depends_on_the_outputs_or_on_the_order_of_labels(outputs):
             assert_allclose(sp.observe(categories, [x], params=params, outputs=outputs)["shannon"], exact)
 
 
-def null_or_effect(x=None):
-    null = sample("null", dist.Bernoulli(0.5))
-    sample("x", dist.Normal(sample("effect", dist.Normal(0, jnp.where(null, 0.001, 10))), 1), obs=x)
-
-
-def tuning(x=None):
-    preferred = sample("preferred", dist.Normal(0, 90))
-    sample("x", dist.Poisson(2 + 40 * jnp.exp(-0.5 * ((17 - preferred) / 0.2) ** 2)), obs=x)
-
-
-@pytest.mark.parametrize(
-    ("model", "params", "x", "exact"),
-    [
-        pytest.param(null_or_effect, {}, 0.3, 1.558, marks=pytest.mark.slow),
-        (contaminated, {}, 196.0, 7.445),
-        pytest.param(magnitude, {"centre": 30.0, "noise": 0.1}, 70.0, 5.099, marks=pytest.mark.slow),
-        (tuning, {}, 35, 9.333),
-    ],
-)
+@pytest.mark.engines
+@pytest.mark.parametrize(("model", "params", "x", "exact"), FIRST_TRIALS)
 def test_first_trials_with_default_settings(model, params, x, exact):
     assert_allclose(sp.observe(model, [x], params=params)["shannon"], exact, atol=5e-4)
 

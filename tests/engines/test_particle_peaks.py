@@ -14,7 +14,7 @@ from scipy import special, stats
 import surprise_ppl as sp
 from surprise_ppl.rules import Bayes, ChangePoint, Leaky, SMiLe
 from tests.engines import quadrature
-from tests.engines.peaks import FAMILIES, line
+from tests.engines.peaks import FAMILIES, FIRST_TRIALS, line
 
 slow = pytest.mark.slow
 norm = stats.norm.logpdf
@@ -141,3 +141,10 @@ def test_256_peaks_in_eight_dimensions():
             nodes, weights, norm(nodes, 30, 100), norm(x.T[..., None], np.abs(nodes), 0.1), Bayes()
         )
         assert_within_errors(sp.observe(model, x, outputs=list(exact), seed=seed), exact, 0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "params", "x", "exact"), FIRST_TRIALS)
+def test_first_trials(model, params, x, exact):
+    result = sp.observe(model, [x], params=params, engine="particles", outputs=["shannon", "bayesian"])
+    assert abs(result["shannon"].item() - exact) < min(0.03, 1e-3 + 4 * result["shannon_se"].item())
