@@ -20,22 +20,22 @@ SIZES = [
 ]
 
 
-def measure(function, lanes, trials):
+def measure(function, sequences, trials):
     task = sp.tasks.gaussian_jumps(trials=trials, seed=0)
-    rule = sp.rules.SMiLe(np.geomspace(0.01, 1, lanes))
+    rule = sp.rules.SMiLe(np.geomspace(0.01, 1, sequences))
     extra = {"truth": {"mean_mean": "true_mean"}} if function == "summarise" else {}
     run = getattr(sp, function)
-    repeats = 2 if lanes * trials > 10**8 else 4
+    repeats = 2 if sequences * trials > 10**8 else 4
     return best_of(lambda: run(sp.observers.gaussian, task, rule=rule, params=PARAMS, **extra), repeats)
 
 
 def main():
     print_header("call", "sequences × trials", "seconds", "ns an update", "peak memory, GB")
-    for function, lanes, trials in SIZES:
-        seconds, memory = in_new_process(measure, function, lanes, trials)
-        each = f"{seconds / (lanes * trials) * 1e9:.0f}"
+    for function, sequences, trials in SIZES:
+        seconds, memory = in_new_process(measure, function, sequences, trials)
+        each = f"{seconds / (sequences * trials) * 1e9:.0f}"
         print_row(
-            f"`sp.{function}`", f"{lanes:,} × {trials:,}", f"{seconds:.3g}", each, f"{memory / 1e9:.2f}"
+            f"`sp.{function}`", f"{sequences:,} × {trials:,}", f"{seconds:.3g}", each, f"{memory / 1e9:.2f}"
         )
 
     x, params = np.random.default_rng(0).normal(size=100), {**PARAMS, "noise": 1.0}

@@ -134,7 +134,8 @@ def _unchecked[Part](kind: type[Part], values: Mapping[str, Any]) -> Part:
 
 def require_dataclass(part: Parameterised) -> None:
     """Without the decorator, a field would be the marker that `between` returns, or would be lost."""
-    markers = inspect.getmembers_static(type(part), lambda member: isinstance(member, dataclasses.Field))
+    members = (member for ancestor in type(part).__mro__[:-1] for member in vars(ancestor).values())
+    markers = any(isinstance(member, dataclasses.Field) for member in members)
     if markers or (getattr(part, "__dict__", None) and not dataclasses.is_dataclass(part)):
         raise InputError(f"{type(part).__name__} must be decorated with @dataclass(frozen=True).")
 

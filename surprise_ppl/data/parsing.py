@@ -457,7 +457,7 @@ def keep_trials(grid: Grid, header: int | None, footer: int | None, blank_rows: 
             raise InputError(f"{grid.place}, line {line}: {fault}")
 
     if len(grid.columns) > 1:
-        keep &= ~_follow_repeated_headers(grid, keep, vouched=header is not None)
+        keep &= ~_follow_repeated_headers(grid, keep, header_given=header is not None)
     elif (blank := keep & ~written).any() and blank_rows is None:
         raise InputError(
             f"{grid.line(blank.argmax())} is blank. In a table of one column that may be a missing trial "
@@ -474,7 +474,7 @@ def keep_trials(grid: Grid, header: int | None, footer: int | None, blank_rows: 
         grid.columns, grid.lines = [column.filter(keep) for column in grid.columns], grid.lines[keep]
 
 
-def _follow_repeated_headers(grid: Grid, among: np.ndarray, *, vouched: bool) -> np.ndarray:
+def _follow_repeated_headers(grid: Grid, among: np.ndarray, *, header_given: bool) -> np.ndarray:
     """Finds the rows that repeat the header, and puts the columns below each in the first one's order."""
     names, repeats = [fold(name) for name in grid.header or []], np.zeros_like(among)
     known = pa.array([name.lower() for name in grid.header or [] if name], pa.string())
@@ -497,7 +497,7 @@ def _follow_repeated_headers(grid: Grid, among: np.ndarray, *, vouched: bool) ->
         if own == names or (permuted and is_header):
             repeats[index] = True
             orders[index] = [own.index(name) if own != names else at for at, name in enumerate(names)]
-        elif is_header or (permuted and not vouched):
+        elif is_header or (permuted and not header_given):
             raise InputError(
                 f"{grid.line(index)}: {' | '.join(row)[:60]!r} looks like a second header, with other "
                 "columns or another order than the first. Save the rows from there on as a file of their own."

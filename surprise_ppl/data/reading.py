@@ -290,8 +290,10 @@ def _prepare(
         raise InputError(doubts[name])
     # Ids and codes are found before rows are dropped, so that "10" is text whether or not "09" is kept.
     text = [name for name in table.frame if name not in settled and cells.is_text(table.frame[name])]
-    vouched = {*chosen, "x"} if numbers else set()
-    codes = [name for name in text if name not in vouched and cells.looks_like_codes(table.frame[name])]
+    declared_numbers = {*chosen, "x"} if numbers else set()
+    codes = [
+        name for name in text if name not in declared_numbers and cells.looks_like_codes(table.frame[name])
+    ]
     for name in set(groups) & set(text):
         table.frame[name] = cells.typed_as_ids(table.frame[name])
     if not keep.all():

@@ -97,8 +97,8 @@ class Chunks:
     summary: scan.Summary | None
     batch: Batch
     devices: Devices
-    progress: Callable[[int], None]  # told of each chunk's number of trial updates
-    least_height: int = 128  # unless the cache is too small
+    progress: Callable[[int], None]  # It is told each chunk's number of trial updates.
+    least_height: int = 128  # A chunk has fewer trials only if the cache is too small.
     _stop: threading.Event = field(default_factory=threading.Event)
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class Chunks:
         with ThreadPoolExecutor(self.devices.threads) as pool:
             try:
                 return list(pool.map(work, groups))
-            except BaseException:  # a fault or an interrupt need not wait for the other groups
+            except BaseException:  # A fault or an interrupt need not wait for the other groups.
                 self._stop.set()
                 raise
 
@@ -198,9 +198,9 @@ def _raise_any(found: Occurrence | None, sequences: np.ndarray, begins: int) -> 
 
 
 _SHORTEST_SEGMENT = 1024
-_RUN_UP = 192  # trials for each block
+_RUN_UP = 192  # A segment's start is found from this many trials for each block.
 _HEIGHT = 256
-_WHOLE_VECTORS = 16  # sequences
+_WHOLE_VECTORS = 16  # A multiple of this many sequences fills the processor's vectors.
 _FEWEST_SEGMENTS = 4
 _LEAST_ROOM = (
     16  # With room for fewer segments, the sequences run well whole, and a failed attempt costs much.
@@ -260,7 +260,7 @@ def run_in_segments[Held: (Arrays, Totals)](
                 sink.join(batch.count, batch.length)
                 return sink
     except FaultFound:
-        pass  # the whole run will find the first one
+        pass  # The run of the whole sequences will find the first fault.
     return None
 
 

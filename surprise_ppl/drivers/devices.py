@@ -10,7 +10,7 @@ from surprise_ppl.errors import InputError, suggest
 type Device = Literal["auto", "cpu", "gpu", "tpu"]
 _KINDS = ("auto", "cpu", "gpu", "tpu")
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-_SURELY_FITS = 2**28  # bytes
+_SURELY_FITS = 2**28  # This many bytes need no check.
 _USABLE_SHARE = 0.8
 _WAYS_OUT = (
     "Ask for fewer `outputs`, stream them to a file with `store`, or keep summaries with sp.summarise."

@@ -38,7 +38,7 @@ from surprise_ppl.model.program import Model
 from surprise_ppl.plan import SAMPLE_SIZE, Plan
 from surprise_ppl.rules import Bayes, Rule
 
-type Progress = Callable[[int, int], None]  # trial updates done, and in all
+type Progress = Callable[[int, int], None]  # It is given the trial updates done, and their total.
 
 _BYTES_PER_SEQUENCE = 200  # Of indices and totals.
 _AVERAGED = ("shannon", "bayesian", "confidence_corrected", "gamma")

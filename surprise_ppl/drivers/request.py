@@ -48,9 +48,9 @@ class Varying:
 
     values: Any
     dims: tuple[str, ...] = ()
-    labels: tuple[Any, ...] = ()  # for each dimension its coordinate, or None
+    labels: tuple[Any, ...] = ()  # Each dimension has its coordinate, or None.
     swept: bool = False
-    original: Any = None  # a single value, as it was given
+    original: Any = None  # A single value is also kept as it was given.
 
     @property
     def shape(self) -> tuple[int, ...]:

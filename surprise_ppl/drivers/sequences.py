@@ -260,7 +260,7 @@ def _encoded(
     for argument in sorted(columns, key=lambda name: name == PREVIOUS):
         column = dataset[columns[argument]]
         if argument == PREVIOUS and categories and column.dtype.kind in "OUT":
-            own = set(encode(column)[1] or ())  # it takes the labels of the observation, which has them all
+            own = set(encode(column)[1] or ())  # It takes the observation's labels.
             fitting = max(categories.values(), key=lambda labels: len(own & set(labels)))
             column = column.assign_attrs(categories=categories.get("x", fitting))
         values, labels = encode(column)

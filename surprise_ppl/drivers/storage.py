@@ -78,7 +78,7 @@ class Totals:
         }
 
 
-_BUFFER_BYTES = 2**25  # for each thread; writing single chunks would scatter small segments over the file
+_BUFFER_BYTES = 2**25  # Each thread buffers this much, to avoid many small writes.
 
 
 class Store(ExitStack):

@@ -21,7 +21,7 @@ from surprise_ppl.model.program import Program
 type EngineChoice = str | Grid | Particles
 type Traced = tuple[Program, list[Any]]
 
-_GRID_IS_CHEAP = 2  # continuous dimensions
+_GRID_IS_CHEAP = 2  # Up to this many continuous dimensions, the grid is quicker than particles.
 _NAMED: dict[str, EngineChoice] = {
     "auto": "auto",
     "conjugate": "conjugate",

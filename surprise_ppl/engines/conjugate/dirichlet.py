@@ -33,7 +33,7 @@ from surprise_ppl.numerics.special import log_multinomial, off_zero, shifted
 
 class Dirichlet(NamedTuple):
     concentration: Array  # classes first
-    whole: Array  # their sum, carried along so that SMiLe's solver need not add them up at every step
+    whole: Array  # Their sum is carried along, so that SMiLe's solver need not add them at every step.
 
     @classmethod
     def of(cls, concentration: Array) -> Self:
@@ -134,7 +134,7 @@ PRIORS = (dist.Beta, dist.Dirichlet, dist.Uniform)
 class _Counts(Likelihood):
     """Counts of the site's outcomes. Outcome j is the latent's class `classes[j]`, or j itself."""
 
-    binary: ClassVar[bool] = False  # the site's value counts the second of two outcomes
+    binary: ClassVar[bool] = False  # The site's value counts the second of two outcomes.
 
     def __init__(self, site: Site, trial: Trial, block: Array, classes: Array | None, size: int) -> None:
         self.site, self.trial, self.block, self.size = site, trial, block, size

@@ -177,7 +177,7 @@ def centred(density: Any, origin: Array | None) -> Belief:
 
 def _take_blocks[Tree](tree: Tree, block: Array) -> Tree:
     def take(leaf: Array) -> Array:
-        if len(block) == 1 and leaf.shape[-2] <= _FEW_BLOCKS:  # selecting vectorises, and gathering does not
+        if len(block) == 1 and leaf.shape[-2] <= _FEW_BLOCKS:  # A select vectorises, unlike a gather.
             flags = one_hot(block[0], leaf.shape[-2])
             parts = [jnp.where(flag, leaf[..., at : at + 1, :], 0) for at, flag in enumerate(flags)]
             return held(sum(parts[1:], parts[0]))

@@ -75,7 +75,7 @@ class NotConjugateError(Exception):
 
 
 class Belief(NamedTuple):
-    density: Any  # one of `families`
+    density: Any  # It is a Gaussian, a Gamma or a Dirichlet, in its family's coordinates.
     origin: Array | None = None  # of a located density's coordinates
 
 

@@ -366,7 +366,7 @@ class Locations(Pairing):
         density = about(origin)
         if self.noise and isinstance(density, GaussianGamma):
             shape, rate = self.noise.prior(settings)
-            added = density.shape - self.dimensions / 2  # zero unless the latents are scaled
+            added = density.shape - self.dimensions / 2  # It is zero unless the latents are scaled.
             density = GaussianGamma(density.location, shape + added, density.spread + rate)
         return Belief(density, origin)
 

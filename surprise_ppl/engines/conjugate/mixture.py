@@ -14,8 +14,8 @@ from surprise_ppl.numerics.arrays import cheap_total, fanned, held, least, panel
 from surprise_ppl.numerics.special import log_weights, off_zero
 
 _YOUNGER, _OLDER = slice(None, -1), slice(1, None)  # of each pair of neighbours
-_ALL_REPRESENTED = 12  # components
-_BAND = 1.4  # the ratio of ages within which components are alike, unless one of them is negligible
+_ALL_REPRESENTED = 12  # Up to this many components, each one represents itself.
+_BAND = 1.4  # Components whose ages are within this ratio are alike, unless one is negligible.
 
 
 class Mixture(NamedTuple):

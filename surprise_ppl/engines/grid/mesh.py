@@ -26,7 +26,7 @@ class Rule(NamedTuple):
 
     points: np.ndarray
     weights: np.ndarray
-    roughness: np.ndarray  # takes weighted values to their two highest Legendre coefficients
+    roughness: np.ndarray  # It takes weighted values to their two highest Legendre coefficients.
 
 
 @functools.cache
@@ -67,7 +67,7 @@ class Mesh(NamedTuple):
     high: Array
     hypothesis: Array  # the discrete coordinates
     used: Array
-    stale: Array  # its nodes have yet to be evaluated
+    stale: Array  # The box's nodes have yet to be evaluated.
 
     @classmethod
     def roots(cls, space: Space, frame: Frame, size: int) -> Mesh:

@@ -172,7 +172,7 @@ def assess(
         divergent |= add_divergence(BELIEF, SCALED_LIKELIHOOD, ~improper)
     if needs.bound:
         divergent |= add_divergence(SCALED_LIKELIHOOD, BELIEF, ~improper)
-    if not has_tails:  # on a bounded support they are finite, so the nodes fell short
+    if not has_tails:  # On a bounded support they are finite, so the nodes fell short.
         out_of_reach, divergent = out_of_reach | divergent, jnp.zeros(1, bool)
     if needs.asks("prediction", "prediction_error", "prediction_change", "postdictive"):
         means = conditioning.means.reshape(-1, *conditioning.nodes.rim.shape)
@@ -236,7 +236,7 @@ def _errors(integrands: list[Array], dimensions: int, order: int, tolerance: flo
     return jnp.stack(errors).max(axis=1), mass.max(axis=0) > 10 * tolerance
 
 
-_GRADING = 4.5  # how many times wider a box may be than a neighbour that matters
+_GRADING = 4.5  # A box may be this many times wider than a neighbour that matters.
 _MOST_ROUNDS = 400
 _MOST_RESTARTS = 2
 _NODES_AT_ONCE = 128
@@ -310,7 +310,7 @@ class GridFilter(NodeFilter):
             mesh = current.layout
             assessment, ceiling = self._assess(current, trial, learn, tolerance)
             error = jnp.where(mesh.used, assessment.error, 0)
-            if len(error) > 1:  # a ridge that leaves a fine box could pass unseen through a coarse one
+            if len(error) > 1:  # A ridge that leaves a fine box could pass unseen through a coarse one.
                 error = lax.cond(
                     error.max() > tolerance,
                     lambda: error,

@@ -196,7 +196,7 @@ class NodeConditioning:
             self._ceilings = self._log_factors(
                 belief.log_present(ceiling=True), belief.ceilings.prior, floored(likelihood_ceiling)
             )
-        self.density(BELIEF)  # now, since the first request could come from inside a rule's loop
+        self.density(BELIEF)  # It is cached now, since a later request could come from inside a loop.
 
     def _log_factors(self, belief: Array, prior: Array, likelihood: Array) -> _Factors:
         scaled = likelihood + (prior if self._needs.reference == "prior" else 0)

@@ -305,7 +305,7 @@ class NodeFilter:
             Targets(replay, frozen.settings, one, 0 * one, 0 * one, jacobian=0.0), start, enough=1e-12
         )
         position = peak.position
-        if self.needs.gradients:  # by the implicit function theorem, through one more Newton step
+        if self.needs.gradients:  # One more Newton step has the implicit function's gradient.
             replay = self._present_replay(belief)
             slope = jax.grad(lambda at: replay.differentiable_log_belief(at).mean())(position)
             step = jax.scipy.linalg.cho_solve((peak.factor[0, 0], True), slope[:, 0])

@@ -17,7 +17,7 @@ from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, log_z
 from surprise_ppl.model.trial import Trial
 from surprise_ppl.numerics.arrays import linear_combination, select, total
 
-_CHUNK_NUMBERS = 2**13  # evaluated at once, so that they stay in the cache
+_CHUNK_NUMBERS = 2**13  # So many are evaluated at once, so that they stay in the cache.
 _LONGEST_CHUNK = 32
 
 type Pointwise = Callable[[Array], Array]
@@ -128,7 +128,7 @@ class History(NamedTuple):
     data: Mapping[str, Array]
     kept: Array
     power: Array
-    level: Array  # keeps the sum near zero where the belief lies
+    level: Array  # It keeps the sum near zero where the belief lies.
     length: Array
     prior_power: Array
     pending: Array  # the forgetting since the last trial
@@ -263,7 +263,7 @@ class Regimes(NamedTuple):
 class RegimeReplay(Replay):
     """The state is two log ratios to the prior: the product over the trials passed, and the sum so far."""
 
-    shares: Shares | None = None  # by default, the belief is the one that the last observed trial left
+    shares: Shares | None = None  # By default the belief is the one that the last observed trial left.
 
     def _start(self, apply: Apply, pooled: bool) -> Any:
         stayed, renewed = self.shares or Shares(jnp.ones(1), jnp.zeros(1))

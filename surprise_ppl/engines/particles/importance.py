@@ -96,8 +96,8 @@ class ParticleEngine(NodeEngine):
 # Effective sample sizes, as shares of the draws that are aimed at one target.
 _GOOD, _COLLAPSED = 0.3, 0.02
 _PEAK_ROUNDS, _ROUNDS = 2, 4  # The later rounds add tempering.
-_PEAKS = 4  # components for each target at its peaks; without tempering, half as many
-_STARTS = 4  # from the prior, and as many from the belief
+_PEAKS = 4  # Each target has this many components at its peaks, or half as many without tempering.
+_STARTS = 4  # This many starts come from the prior, and as many from the belief.
 _SLIGHT = 1e-4  # A peak with less of the mass gets no component.
 # Where peaks may hide, slight ones are kept too. They can hold much of a variance, or grow on a later trial.
 _MANY_PEAKS, _VERY_SLIGHT = 16, 1e-20
