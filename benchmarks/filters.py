@@ -24,9 +24,9 @@ from benchmarks.timing import machine, print_header, print_row
 REGIMES = 4
 # The sequences, the trials, and whether each sequence has parameters of its own.
 SHAPES = {
-    "1,024 × 1,000, shared": (1024, 1000, False),
-    "1,024 × 1,000, per sequence": (1024, 1000, True),
-    "1 × 200,000": (1, 200_000, False),
+    "1,024 × 2,000, shared": (1024, 2000, False),
+    "1,024 × 2,000, per sequence": (1024, 2000, True),
+    "1 × 1,000,000": (1, 1_000_000, False),
 }
 
 

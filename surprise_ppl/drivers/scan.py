@@ -18,7 +18,7 @@ from surprise_ppl.drivers.request import Request, Varying
 from surprise_ppl.errors import InputError
 from surprise_ppl.model.graph import hoisted
 from surprise_ppl.model.trial import PREVIOUS, Fault, Finding
-from surprise_ppl.numerics.arrays import anywhere, flatten, total
+from surprise_ppl.numerics.arrays import anywhere, flatten, held, total
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.plan import OBSERVED, Plan, Setup, State
 
@@ -204,7 +204,7 @@ def advance(
         learner = plan.start(setup)
 
         def step(state: State, data: Mapping[str, Array]) -> tuple[State, tuple[dict[str, Array], Faults]]:
-            arguments = {name: data.get(name, held) for name, held in setup.arguments.items()}
+            arguments = {name: data.get(name, first) for name, first in setup.arguments.items()}
             predicted = learner.predict(state, arguments)
             state, outputs, findings = learner.update(predicted, arguments)
             observed = outputs.pop(OBSERVED)
@@ -214,7 +214,9 @@ def advance(
             elif PADDING_FLAG in data:
                 outputs = {name: jnp.where(is_real, value, jnp.nan) for name, value in outputs.items()}
             findings = [*_changes_to_start(plan, setup, data), *predicted.findings, *findings]
-            return state, (outputs, Faults.of(findings, is_real))
+            # XLA doesn't vectorise work that it has fused with the write into a scan's results.
+            results = outputs, Faults.of(findings, is_real)
+            return state, held(results) if plan.cost.hoists else results
 
         first = {name: values[0] for name, values in trials.items()}
         body = hoisted(step, state, first) if plan.cost.hoists else step

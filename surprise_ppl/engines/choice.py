@@ -50,9 +50,10 @@ def choose_engine(
     `read` traces the model, with its densities or without. `queries_of` gives what the rule asks of an
     engine, and `refusal` says why an engine can't run the rule.
     """
+    read = functools.cache(read)
     reason, traced = "it was asked for", read(False)
     if not traced[0].is_static:
-        return _choose_moving(choice, functools.cache(read), rule, queries_of, refusal)
+        return _choose_moving(choice, read, rule, queries_of, refusal)
     if isinstance(choice, str):
         found: Engine | str = _conjugate(traced[0])
         if isinstance(found, ConjugateEngine):

@@ -152,10 +152,12 @@ class Program:
         return None
 
     def _is_apart(self, site: Site) -> bool:
-        """Whether its elements read no other latent, and no step sums over them."""
+        """Whether its elements read no other latent, and no step sums over a vector of them."""
         last = self.last_of(site)
         steps, _ = self.graph.needed_for((slot for _, slot in site.parameters), given=[last.name])
-        mixes = any(step.name in _MIXING and step.outputs[0] in self.forms for step in steps)
+        mixes = len(site.shape) == 1 and any(
+            step.name in _MIXING and step.outputs[0] in self.forms for step in steps
+        )
         return not (mixes or self.parents(last) or self.parents(site) - {last.name})
 
     def arguments_of(self, sites: Iterable[Site]) -> list[str]:
@@ -332,6 +334,7 @@ def _in_slots(site: Site, slots: list[Slot]) -> Site:
 type Model = Callable[..., Any]
 type Modes = dict[str, Kind | Literal["static"]]
 
+_FIRST_LOOK = 8  # trials
 _FEW_ARGUMENTS = 6  # with more, only pairs of them are tried as integers and booleans
 
 
@@ -350,8 +353,11 @@ def source_of(values: Any, trial_axis: int | None) -> Source:
         return "sequence"
     if isinstance(values, jax.core.Tracer) or values.shape[trial_axis] < 2:
         return "changing"
-    low, high = (extreme.reduce(np.asarray(values), trial_axis) for extreme in (np.fmin, np.fmax))
-    return "changing" if (low < high).any() or np.isnan(low).all() else "steady"
+    whole = np.moveaxis(np.asarray(values), trial_axis, 0)
+    for part in (whole[:_FIRST_LOOK], whole):  # Most columns change at once.
+        if ((low := np.fmin.reduce(part)) < np.fmax.reduce(part)).any():
+            return "changing"
+    return "changing" if np.isnan(low).all() else "steady"
 
 
 def model_name(model: Model | Learner) -> str:

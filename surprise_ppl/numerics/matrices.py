@@ -1,7 +1,7 @@
 """Algebra on precision matrices, whose two axes come first. A 1×1 matrix costs only scalar arithmetic."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from surprise_ppl.numerics.arrays import sum_of_products
@@ -47,7 +47,7 @@ def quadratic(symmetric: Array, vector: Array) -> Array:
 
 
 def diagonal(matrix: Array) -> Array:
-    return jnp.stack([matrix[at, at] for at in range(len(matrix))])
+    return lax.slice_in_dim(matrix.reshape(-1, *matrix.shape[2:]), 0, None, len(matrix) + 1)
 
 
 def cholesky(matrix: Array) -> Array:

@@ -125,12 +125,13 @@ def walk(x, elapsed, step, noise=1.0, start=0.0):
     return Normal(zero + start, 4 * one), trials
 
 
-def test_a_sweep_of_steps_far_from_zero():
+@pytest.mark.parametrize("outputs", [None, ["shannon", "bayesian", "mean_mean", "mean_sd"]])
+def test_a_sweep_of_steps_far_from_zero(outputs):
     rng, steps, far = np.random.default_rng(0), [0.0, 1e-8, 0.3, 1e7], 1e6
     data = {"x": far + rng.normal(size=80), "elapsed": rng.exponential(size=80)}
     data["x"][[0, 7, 8]] = np.nan
     params = {"prior_mean": far, "prior_sd": 2.0, "noise": 1.0, "step": steps}
-    result = sp.observe(sp.observers.random_walk, data, params=params)
+    result = sp.observe(sp.observers.random_walk, data, params=params, outputs=outputs)
     for step in steps:
         truth = filtered(*walk(*data.values(), step, start=far), reference="flat")
         assert_agrees(result.sel(step=step), truth, "mean")
@@ -195,6 +196,33 @@ def test_states_that_feed_each_other_beside_a_drift_and_locals():
     assert_agrees(
         result, truth | {"bayesian": without_locals["bayesian"]}, "drift", "speed", "place", "kick", "shared"
     )
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("rule", ["VariationalSMiLe", "SMiLe"])
+def test_a_gaussian_local_is_more_noise(rule):
+    def model(x=None):
+        mean = sp.state("mean", dist.Normal(0.0, 2.0), lambda last: dist.Normal(last, 0.3))
+        numpyro.sample("x", dist.Normal(mean + sp.local("error", dist.Normal(0.0, 0.6)), 0.8), obs=x)
+
+    x = np.array([0.3, np.nan, 1.2, -4.5, -3.0])
+    result = sp.observe(model, x, rule=rule_of(rule), outputs=[*MEASURES, "mean_mean", "postdictive"])
+    truth = filtered(*walk(x, np.ones(5), 0.3), rule, RULES[rule], "flat")
+    before, after = ([truth[f"{one}{when}"][:, 0] for one in ("mean", "sd")] for when in ("_before", ""))
+    ratio, gap = (before[1] ** 2 + 1) / (after[1] ** 2 + 1), (before[0] - after[0]) ** 2 / (after[1] ** 2 + 1)
+    assert_agrees(result, truth, "mean")
+    np.testing.assert_allclose(result.postdictive, (ratio - 1 - np.log(ratio) + gap) / 2 + 0 * x, rtol=1e-6)
+
+
+def test_blocks_that_are_held_as_one_are_not_tempered_together():
+    def model(x=None, arm=0):
+        with numpyro.plate("arms", 2):
+            initial, slope = dist.Normal(jnp.zeros(2), 1.0).to_event(1), jnp.array([[1, 0], [1, 1.0]])
+            z = sp.state("z", initial, lambda last: dist.Normal(last @ slope, 0.3).to_event(1))
+        numpyro.sample("x", dist.Normal(z[arm, 0], 1.0), obs=x)
+
+    with pytest.raises(sp.InputError, match="reads one block of site 'z'"):
+        sp.observe(model, {"x": [0.0, 1.0], "arm": [0, 1]}, rule=sp.rules.Delta(0.3), reference="prior")
 
 
 def test_each_arm_of_a_restless_bandit_is_a_block():

@@ -114,7 +114,7 @@ def test_the_reference_stochastic_volatility(shared):
 
 @pytest.mark.engines
 def test_gradients_pass_discrete_draws_and_resampling():
-    x, engine = sp.tasks.hidden_markov(15, switch=0.2, seed=3).x.values, sp.engines.Particles(2**14)
+    x, engine = sp.tasks.hidden_markov(15, switch=0.2, seed=3).x.values, sp.engines.Particles(2**15)
 
     def surprise(switch, engine):
         params = {"switch": switch, "confusion": 0.1, "classes": 2}
@@ -131,7 +131,9 @@ def test_gradients_pass_discrete_draws_and_resampling():
 def test_an_outcome_beyond_the_particles_is_refused():
     params = {"prior_mean": 0.0, "prior_sd": 1.0, "step": 0.1, "noise": 0.3}
     with pytest.raises(sp.InputError, match=r"Too few particles.* trial 2"):
-        sp.observe(sp.observers.random_walk, [0.0, 0.2, 6.0], params=params, engine=sp.engines.Particles())
+        sp.observe(
+            sp.observers.random_walk, [0.0, 0.2, 6.0], params=params, engine=sp.engines.Particles(4096)
+        )
 
 
 @pytest.mark.parametrize(

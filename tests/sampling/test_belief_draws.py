@@ -10,6 +10,7 @@ from scipy.special import softmax
 
 import surprise_ppl as sp
 from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe, VariationalSMiLe
+from tests.engines.test_kalman import coupled, vector, vector_case
 from tests.sampling.cases import level
 
 pytestmark = pytest.mark.filterwarnings("error::surprise_ppl.DrawsWarning")
@@ -247,6 +248,13 @@ def test_a_moving_belief_agrees_with_its_path(engine):
     summary = next(name for name in reversed([*draws["engine"].data_vars]) if name.endswith("_mean"))
     draws["engine"][summary] = draws["engine"][summary] + 0.2
     assert not sp.check_engine(draws).agrees.all()
+
+
+@pytest.mark.slow
+def test_moving_vectors_and_steps_without_noise():
+    data, params, *_ = vector_case(0, 3, 2, 20)
+    assert_agrees(sp.belief_draws(vector, data, params=params, chains=2))
+    assert_agrees(sp.belief_draws(coupled, {"x": X / 10, "y": X[::-1] / 10}, chains=2))
 
 
 def test_a_moving_belief_that_is_no_posterior_is_refused():

@@ -33,6 +33,7 @@ from surprise_ppl.numerics.matrices import product
 from surprise_ppl.numerics.special import HALF_LOG_TWO_PI, log_gap
 
 _MOST_ROWS = 16  # Each observed value's update is written out.
+_ONE_LOG = 4  # A logarithm is slow, and the product of so few variance ratios does not overflow.
 _SAME = 1e-12  # Two beliefs that differ by this share of their width differ by rounding.
 _OF_MOMENTS = {"summary", "counted", "prediction", "prediction_error", "prediction_change", "retention_power"}
 
@@ -78,14 +79,14 @@ class MomentFilter:
 
     @staticmethod
     def suits(pairing: Locations, needs: Needs) -> bool:
-        """Whether it can answer every query. In one dimension, natural parameters are as quick."""
+        """Whether it can answer every query."""
         program = pairing.program
         rows = sum(math.prod(site.shape) for site in program.observed)
         known = {Query(LEARN, POSTERIOR), Query("log_evidence", ("belief",))}
         known |= {Query("divergence", ("posterior", "belief"))} if rows == 1 else set()
         plain = not (program.trial_locals or any(site.scaled for site in program.observed))
         asked = all(query in known or query.name in _OF_MOMENTS for query in needs.queries)
-        return bool(program.states) and pairing.dimensions > 1 and rows <= _MOST_ROWS and plain and asked
+        return bool(program.states) and pairing.blocks == 1 and rows <= _MOST_ROWS and plain and asked
 
     @staticmethod
     def same(first: Belief, second: Belief) -> Array:
@@ -142,10 +143,9 @@ class MomentConditioning:
         self.before, self.trial, self.improper = belief, trial, jnp.asarray(False)
         factors = [Factor(pairing, site, trial) for site in trial.program.observed]
         self._first, (centre, covariance) = factors[0], belief.density
-        least, lost, log_evidence = least_retained(), jnp.asarray(False), jnp.zeros(())
-        for design, error, log_scale, counted in (
-            row for one in factors for row in _rows(one, belief.origin)
-        ):
+        rows = [row for factor in factors for row in _rows(factor, belief.origin)]
+        least, lost, log_evidence, widenings = least_retained(), jnp.asarray(False), jnp.zeros(()), []
+        for design, error, log_scale, counted in rows:
             reach = held(sum_of_products(covariance, design[:, None]))
             explained = held(sum_of_products(design, reach))
             share = held(counted / (1 + explained))
@@ -156,12 +156,13 @@ class MomentConditioning:
                 half - held(sum_of_products(half.swapaxes(0, 1), design[:, None]) - gain)[:, None] * gain
             )
             wide, narrow = matrices.diagonal(covariance), matrices.diagonal(after)
-            lost |= least * (1 - gain * design) ** 2 * wide > narrow
+            lost |= least * ((1 - gain * design) ** 2 + jnp.finfo(wide.dtype).eps) * wide > narrow
             lost |= least * design**2 * wide * share > 1
-            log_evidence -= counted * (
-                0.5 * (error**2 * share + jnp.log(1 + explained)) + log_scale + HALF_LOG_TWO_PI
-            )
+            log_evidence -= 0.5 * error**2 * share + counted * (log_scale + HALF_LOG_TWO_PI)
+            widenings.append(1 + counted * explained)
             centre, covariance = centre + gain * error, after
+        for at in range(0, len(rows), _ONE_LOG):
+            log_evidence -= 0.5 * jnp.log(math.prod(widenings[at : at + _ONE_LOG]))
         self._after, self._log_evidence, self._lost = Spread(centre, covariance), log_evidence[0], lost
         self._last_row = explained[0], share[0], error[0]
 

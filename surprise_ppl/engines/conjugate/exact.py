@@ -333,9 +333,7 @@ class ConjugateConditioning:
         return self._log_evidence_of(self.before if blend is BELIEF else self.next_belief(blend), trial)
 
     def _log_evidence_of(self, belief: Belief, trial: Trial) -> Array:
-        return ConjugateConditioning(
-            self._pairing, self._whole_prior, self._reference, belief, trial
-        ).log_evidence()
+        return type(self)(self._pairing, self._whole_prior, self._reference, belief, trial).log_evidence()
 
     def blocks_read(self) -> Belief:
         """The blocks in view, with the prior in place of those that the trial does not read."""

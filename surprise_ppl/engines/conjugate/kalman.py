@@ -231,7 +231,7 @@ class _Marginal(Factor):
     def log_density(self, belief: Belief) -> Array:
         assert belief.origin is not None
         residual = self.residual(belief.origin, belief.density.offset())
-        scales = jnp.stack([self._lower[row, row] for row in range(len(residual))])
+        scales = matrices.diagonal(self._lower)
         return -(0.5 * residual**2 + jnp.log(scales) + HALF_LOG_TWO_PI * self._counted).sum(axis=0)
 
     def log_evidence(self, belief: Belief) -> None:

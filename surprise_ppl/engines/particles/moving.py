@@ -53,7 +53,7 @@ from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Fault, Finding, Trial
 
-_FIRST_DRAWS, _GROWTH, _MOST_DRAWS = 2**16, 4, 2**20  # Unless the user gives their number.
+_FIRST_DRAWS, _GROWTH, _MOST_DRAWS = 2**16, 4, 2**20  # Unless the user changes their number.
 _MOST_SUMMED = 16  # Joint values of discrete locals. More are drawn instead.
 
 
@@ -78,7 +78,7 @@ def particle_filter(program: Program, choice: Any, queries: frozenset[Query]) ->
     for site in program.unobserved:
         if site.scaled or (site.is_discrete and site.event_shape):
             return f"{site.described} can't be drawn, since it is scaled or is one discrete vector"
-    if isinstance(choice, Particles):
+    if isinstance(choice, Particles) and choice != Particles():
         return MovingParticles(Space(program), "", None, queries, 2 ** (choice.draws - 1).bit_length(), False)
     return MovingParticles(Space(program), "", None, queries, _FIRST_DRAWS, True)
 
