@@ -145,13 +145,18 @@ def _gaussian_outputs(level: _Level, x: Array, noise: Parameter) -> dict[str, Ar
     return {"shannon": shannon, "prediction_error": error, "learning_rate": level.variance / variance}
 
 
+def _miss(level: _Level, x: Array) -> Array:
+    """The probability that was given to the binary outcome that did not happen."""
+    return jax.nn.sigmoid((1 - 2 * x) * level.mean)
+
+
 def _binary_outputs(level: _Level, x: Array, gain: Array) -> dict[str, Array]:
     """The outputs for P(x = 1) = sigmoid(mean), where the mean then moves by gain·error.
 
     They are written with the log odds of what happened, so that they stay exact when p rounds to 0 or 1.
     """
     sign = 2 * x - 1
-    odds, miss = sign * level.mean, jax.nn.sigmoid(-sign * level.mean)
+    odds, miss = sign * level.mean, _miss(level, x)
     rate = -jnp.expm1(-gain * miss) * jax.nn.sigmoid(odds + gain * miss)
     return {"shannon": jax.nn.softplus(-odds), "prediction_error": sign * miss, "learning_rate": rate}
 
@@ -184,51 +189,52 @@ class HGF(Learner):
         prior_sd: Any = 1.0,
         prior_volatility_mean: Any = 1.0,
         prior_volatility_sd: Any = 1.0,
-    ) -> tuple[_Level, _Level]:
-        return _Level.at(prior_mean, prior_sd**2), _Level.at(prior_volatility_mean, prior_volatility_sd**2)
+    ) -> tuple[_Level, _Level, Array]:
+        """The state is both levels, and the variance of the tendency's next step."""
+        z, v = _Level.at(prior_mean, prior_sd**2), _Level.at(prior_volatility_mean, prior_volatility_sd**2)
+        return z, v, self._step_variance(v.mean)
 
     def _step_variance(self, volatility: Array) -> Array:
         return jnp.exp(jnp.minimum(self.kappa * volatility + self.omega2, _LARGEST_EXPONENT))
 
-    def predict(self, state: tuple[_Level, _Level]) -> _Result:
-        z, v = state
-        state = z.stepped(self._step_variance(v.mean)), v.stepped(jnp.exp(self.omega3))
+    def predict(self, state: tuple[_Level, _Level, Array]) -> _Result:
+        z, v, step = state
+        z, v = z.stepped(step), v.stepped(jnp.exp(self.omega3))
         prediction = jax.nn.sigmoid(z.mean) if self.noise is None else z.mean
-        return state, {"prediction": prediction, **_summaries(*state, "_before")}
+        return (z, v, step), {"prediction": prediction, **_summaries(z, v, "_before")}
 
-    def update(self, state: tuple[_Level, _Level], x: Array) -> _Result:
-        z, v = state
+    def update(self, state: tuple[_Level, _Level, Array], x: Array) -> _Result:
+        z, v, step = state
         if self.noise is None:
-            gain = variance = 1 / (1 / z.variance + jax.nn.sigmoid(z.mean) * jax.nn.sigmoid(-z.mean))
+            miss = _miss(z, x)
+            gain = variance = z.variance / (1 + z.variance * miss * (1 - miss))
             outputs, faults = _binary_outputs(z, x, gain), _not_binary(x, "give HGF a `noise`")
         else:
             outputs, faults = _gaussian_outputs(z, x, self.noise), {}
             gain, variance = outputs["learning_rate"], outputs["learning_rate"] * self.noise**2
         change = gain * outputs["prediction_error"]
 
-        def slope_and_curvature(volatility: Array) -> tuple[Array, Array]:
+        def slope_and_curvature(step: Array) -> tuple[Array, Array]:
             """½κwδ and ½κ²w(w + (2w − 1)δ), with w the step's share of z's variance, and δ its error."""
-            step = self._step_variance(volatility)
-            weight, error = (
-                step / (z.last_variance + step),
-                (variance + change**2) / (z.last_variance + step) - 1,
-            )
+            precision = 1 / (z.last_variance + step)
+            weight, error = step * precision, (variance + change**2) * precision - 1
             half = self.kappa * weight / 2
             return half * error, half * self.kappa * (weight + (2 * weight - 1) * error)
 
-        slope, curvature = slope_and_curvature(v.mean)
+        slope, curvature = slope_and_curvature(step)
         if self.enhanced:
-            shift = v.variance * slope
-            precision = 1 / v.variance + jnp.maximum(slope_and_curvature(v.mean + shift)[1], 0)
+            step = self._step_variance(v.mean + (shift := v.variance * slope))
+            narrowing = 1 + v.variance * jnp.maximum(slope_and_curvature(step)[1], 0)
         else:
-            precision = 1 / v.variance + curvature
-            shift = slope / precision
+            narrowing = 1 + v.variance * curvature
+            step = self._step_variance(v.mean + (shift := v.variance / narrowing * slope))
             broke, cure = "The published HGF broke down", "Lower omega2 or omega3, or use enhanced=True"
-            faults[f"{broke}: the volatility's precision became negative. {cure}"] = precision <= 0
-            exponent = self.kappa * (v.mean + shift) + self.omega2
-            faults[f"{broke}: the volatility grew without bound. {cure}"] = exponent > _LARGEST_EXPONENT
-        (z, about_z), (v, about_v) = z.moved(change, variance), v.moved(shift, 1 / precision)
-        return (z, v), {**outputs, "bayesian": about_z + about_v, **_summaries(z, v)}, faults
+            faults[f"{broke}: the volatility's precision became negative. {cure}"] = narrowing <= 0
+            faults[f"{broke}: the volatility grew without bound. {cure}"] = step > math.exp(
+                _LARGEST_EXPONENT - 1
+            )
+        (z, about_z), (v, about_v) = z.moved(change, variance), v.moved(shift, v.variance / narrowing)
+        return (z, v, step), {**outputs, "bayesian": about_z + about_v, **_summaries(z, v)}, faults
 
 
 def _summaries(tendency: _Level, volatility: _Level, suffix: str = "") -> dict[str, Array]:

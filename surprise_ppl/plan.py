@@ -21,7 +21,7 @@ from jax import Array
 from surprise_ppl import measures
 from surprise_ppl.engines.interface import Cost
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.learner import Learner, learner_arguments, with_parameters
+from surprise_ppl.learner import Learner, address, is_built_in, learner_arguments, options, with_parameters
 from surprise_ppl.measures import PARAMETER, Description, MeasureFunction, Namespace
 from surprise_ppl.model.functions import (
     ARGUMENT,
@@ -307,6 +307,20 @@ class LearnerPlan(Plan):
         units: str,
         data: tuple[str, ...],
     ) -> LearnerPlan:
+        own_code = is_built_in(address(type(learner))) and not any(map(callable, outputs or ()))
+        plain = all(isinstance(value, int | float | None) for value in options(learner).values())
+        if not own_code or names.constants or not plain:
+            return cls._traced(learner, names, outputs, units, data)
+        blank = with_parameters(learner, dict.fromkeys(names.parameters, 0))
+        offers = tuple((name, offer._replace(value=None)) for name, offer in names.offers.items())
+        return _built_in_plan(
+            blank, offers, tuple(names.parameters.items()), outputs and tuple(outputs), units, data
+        )
+
+    @classmethod
+    def _traced(
+        cls, learner: Learner, names: Namespace, outputs: Outputs | None, units: str, data: tuple[str, ...]
+    ) -> LearnerPlan:
         name, outcome = type(learner).__name__, next(iter(learner_arguments(learner)))
         if outcome not in data:
             raise InputError(f"The learner {name} needs its outcome, {outcome!r}, from the data.")
@@ -383,7 +397,15 @@ class LearnerPlan(Plan):
     @cached_property
     def cost(self) -> Cost:
         held = sum(math.prod(leaf.shape) for leaf in self.state_types[0]) or 1
-        return Cost(held=held, read=sum(math.prod(measure.shape) for measure in self.measures), forgets=True)
+        # A state of single numbers runs as one tight loop, which is quicker than an attempt at segments.
+        has_vectors = held > len(self.state_types[0])
+        return Cost(held=held, read=sum(math.prod(one.shape) for one in self.measures), forgets=has_vectors)
+
+
+@functools.lru_cache(maxsize=256)
+def _built_in_plan(learner: Learner, offers: Any, shapes: Any, *request: Any) -> LearnerPlan:
+    """The package's own learners read no global that could change, so their traces can be kept."""
+    return LearnerPlan._traced(learner, Namespace(dict(offers), dict(shapes), {}), *request)
 
 
 def _available(steps: Function) -> dict[str, Any]:

@@ -69,6 +69,9 @@ _VECTOR = 8
 _CPU_BUDGETS = (2**11, 2**19)
 _ACCELERATOR_BUDGETS = (2**22, 2**27)
 _WIDEST_ON_CPU, _NARROWEST = 256, 128
+# XLA runs a scan as one loop only while its inputs are small. Otherwise it schedules each trial's operations
+# one by one, which takes over a microsecond a trial, and a narrow chunk has too little work to hide that.
+_NARROW, _MOST_IN_ONE_LOOP = 16, 2**14
 
 
 class FaultFound(Exception):
@@ -120,6 +123,9 @@ class Chunks:
             self.devices.members
         )
         fitting = _power_of_two(budget / (self._width * max(self.plan.cost.read, events)))
+        if self.devices.is_cpu and self._width <= _NARROW:
+            size = self._width * _power_of_two(len(self.batch.trials) * events + 1)
+            fitting = min(fitting, max(self.least_height, _MOST_IN_ONE_LOOP // size))
         return min(fitting, _power_of_two(max(self.least_height, self.batch.length / 16)))
 
     def run(self, sink: Sink | None, start: State | None = None, first_trial: int = 0) -> list[State]:

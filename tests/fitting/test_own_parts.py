@@ -64,7 +64,7 @@ def played():
 
 def test_a_learner_plays_by_its_own_values(played):
     columns = played["x"].values, played["arm"].values, played["true_rate"].values
-    chance = special.softmax(4 * np.array([*map(values_before, *columns)]), axis=-1)[..., 1]
+    chance = special.softmax(4 * np.array([*map(values_before, *columns, strict=True)]), axis=-1)[..., 1]
     for part in (chance < 0.3, chance > 0.7):
         assert abs((columns[1] - chance)[part].sum()) < 3 * np.sqrt((chance * (1 - chance))[part].sum())
 
