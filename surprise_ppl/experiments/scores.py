@@ -12,7 +12,7 @@ from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.scan import COUNTED, MSE
 from surprise_ppl.experiments.config import digest
 from surprise_ppl.experiments.study import SEED, Study, blocks, is_generated
-from surprise_ppl.plan import ERROR_SUFFIX, SAMPLE_SIZE
+from surprise_ppl.plan import ERROR_SUFFIX, LEARNER, SAMPLE_SIZE
 from surprise_ppl.plot.selection import outer_dims, period_of
 from surprise_ppl.tasks import truths
 
@@ -55,10 +55,14 @@ def scores_of(result: xr.Dataset, true_site: str | None) -> xr.Dataset:
 
 
 def _averaged(result: xr.Dataset, dims: list[str], true_site: str | None) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each output that is a scalar surprise, rate or error, and the squared error from the truth."""
+    """Yield each output that is a scalar surprise, rate or error, and the squared error from the truth.
+
+    A learner that gives no surprise has each of its single numbers averaged, as in `sp.summarise`.
+    """
+    takes_all = result.attrs.get("engine") == LEARNER and "shannon" not in result
     for name, output in result.data_vars.items():
         has_scale = output.attrs["units"].startswith("as ")
-        if output.ndim == len(dims) + 1 and (name in _PREDICTION_ERRORS or not has_scale):
+        if output.ndim == len(dims) + 1 and (takes_all or name in _PREDICTION_ERRORS or not has_scale):
             yield str(name), output.values
     if true_site and f"{true_site}_mean" in result:
         yield MSE, squared_error(result, true_site).transpose(*dims, TRIAL).values

@@ -160,6 +160,19 @@ def test_a_learner_runs_once_beside_rules_and_shares_their_leaderboard(command, 
     assert_allclose(sp.load("s")["observer=custom"]["level"], delta_rule(0.2))
 
 
+def test_a_built_in_learner_without_surprise_has_its_errors_summarised(command, own):
+    command(f"-m {TABLE} observer=rescorla_wagner observer.initial=0 observer.rate=0.2,0.6 hydra.sweep.dir=s")
+    errors = [(sum(X) - sum(delta_rule(rate)[:-1])) / len(X) for rate in (0.2, 0.6)]
+    assert_allclose(pd.read_csv("s/summary.tsv", sep="\t")["prediction_error"], errors)
+
+
+def test_a_binary_learner_shares_the_leaderboard_of_probabilities(command):
+    Path("t.csv").write_text("x\n1\n0\n1\n1")
+    printed = command(f"-m {TABLE} observer=bernoulli,hgf rule=bayes hydra.sweep.dir=s").out
+    assert printed.count("Mean log predictive") == printed.count("predictive probability of x") == 1
+    assert "HGF" in printed
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
