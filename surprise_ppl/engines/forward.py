@@ -45,7 +45,7 @@ from surprise_ppl.model.functions import Query
 from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.arrays import anywhere, held, select, sum_of_products
+from surprise_ppl.numerics.arrays import anywhere, greatest, held, select, sum_of_products
 
 MOST_TERMS = 2**20  # In one step, or in one likelihood.
 _DENSE = 1e-100  # If no transition is rarer, a mass that underflows can't matter after the step.
@@ -87,7 +87,8 @@ class ForwardEngine(NodeEngine):
         return _count(program.latents) * max(_count(program.step_sites), _count(program.trial_locals))
 
     def cost(self, needs: Needs) -> Cost:
-        return Cost(held=self.terms, read=_count(self.space.program.latents), forgets=True, hoists=True)
+        count = _count(self.space.program.latents)  # The terms of a step are read in turn, and seldom stored.
+        return Cost(held=max(count, self.terms // 4), read=count, forgets=True, hoists=True)
 
     def refusal(self, query: Query) -> str | None:
         if query.name == MIX:  # A mixture of such beliefs is one, so no component is ever lost.
@@ -205,7 +206,7 @@ class ForwardConditioning(PointConditioning):
         self.before: Any = belief
 
         level = held(belief.level + self._log_likelihood)
-        peak = jax.lax.stop_gradient(level.max(axis=0)[0])
+        peak = jax.lax.stop_gradient(greatest(level)[0])
         mass = held(belief.factor * jnp.exp(level - peak))
         whole = integral(mass)
         log_whole = held(jnp.log(whole))

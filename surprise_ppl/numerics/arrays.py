@@ -41,6 +41,11 @@ def sum_of_products(first: Array, second: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def greatest(values: Array) -> Array:
+    """The maximum over the first axis."""
+    return held(functools.reduce(jnp.maximum, list(values))) if len(values) <= _FEW else values.max(axis=0)
+
+
 def least(values: Array) -> Array:
     """The position on the first axis of the first smallest value."""
     if len(values) > _FEW:

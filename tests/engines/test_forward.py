@@ -117,6 +117,7 @@ def test_fixed_latents_and_locals_beside_a_state():
         evidence = weight.sum()
 
 
+@pytest.mark.engines
 def test_gradients_pass_zeros_in_the_transitions():
     x, emission = np.array([0, 0, 1, 2, 2, 0]), 0.1 + 0.7 * np.eye(3)
 

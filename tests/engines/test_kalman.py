@@ -79,9 +79,8 @@ def vector_case(seed, size, values, length, step=1.0):
     return dataset, held, Normal(params["start"], params["width"]), trials
 
 
-@pytest.mark.parametrize(
-    "rule", [pytest.param(name, marks=[pytest.mark.engines] * (name != "Leaky")) for name in RULES]
-)
+@pytest.mark.engines
+@pytest.mark.parametrize("rule", RULES)
 def test_every_measure_of_a_vector_state(rule):
     outputs = [*MEASURES, "z_mean", "z_sd", "z_mean_before", "z_sd_before", *["gamma"] * ("SMiLe" in rule)]
     for seed in range(3):
@@ -158,6 +157,7 @@ def coupled(x=None, y=None):
     numpyro.sample("y", dist.Normal(2 * shared, 0.6), obs=y)
 
 
+@pytest.mark.engines
 def test_states_that_feed_each_other_beside_a_drift_and_locals():
     """In the oracle the locals are states that forget, which is the same under Bayes' rule."""
     rng = np.random.default_rng(0)

@@ -220,9 +220,9 @@ class PointConditioning(NodeConditioning):
 
     def findings(self, blend: Blend) -> list[Finding]:
         program, observed = self.trial.program, self.trial.observed
-        undefined = ~(self._log_joint < jnp.inf) & (self.density(BELIEF).mass > 0)
+        undefined = ~(integral(jnp.where(self.density(BELIEF).mass > 0, self._log_joint, 0)) < jnp.inf)
         found = violations(self.trial, program.trial_locals + program.observed, self._points)
-        found += [(_UNDEFINED, anywhere(undefined)), (IMPOSSIBLE, is_ruled_out(self.log_evidence()))]
+        found += [(_UNDEFINED, undefined), (IMPOSSIBLE, is_ruled_out(self.log_evidence()))]
         return [(fault, self.in_any_island(flag) & observed) for fault, flag in found]
 
     def in_any_island(self, flags: Array) -> Array:
