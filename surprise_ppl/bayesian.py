@@ -435,7 +435,8 @@ class BayesianPlan(Plan):
 
     def stronger(self) -> Self | None:
         engine = self.engine.stronger()
-        return None if engine is None else replace(self, engine=engine)
+        usable = engine and not any(map(engine.refusal, self.needs.queries))
+        return replace(self, engine=engine) if engine and usable else None
 
     def final(self) -> Self:
         return replace(self, engine=self.engine.final())

@@ -27,6 +27,7 @@ __all__ = [
     "restless_bandit",
     "student_t",
     "transitions",
+    "volatility",
     "von_mises",
 ]
 
@@ -213,6 +214,26 @@ def _count(name: str, value: Any, least: int) -> int:
     if int(value) != value or value < least:
         raise InputError(f"The observer's `{name}` must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+def volatility(
+    x: ArrayLike | None = None,
+    *,
+    omega2: float = -4.0,
+    omega3: float = -6.0,
+    kappa: float = 1.0,
+    noise: float | None = None,
+) -> None:
+    """Tracks a `tendency` and its `volatility`: the world that the hierarchical Gaussian filter approximates.
+
+    The volatility takes steps of variance exp(`omega3`), and the tendency of variance exp(`kappa`·volatility
+    + `omega2`). The tendency is the log odds that an outcome is 1, or with `noise` the mean of a Normal one.
+    """
+    level = state("volatility", dist.Normal(1.0, 1.0), lambda last: dist.Normal(last, jnp.exp(omega3 / 2)))
+    step = jnp.exp((kappa * level + omega2) / 2)
+    tendency = state("tendency", dist.Normal(0.0, 1.0), lambda last: dist.Normal(last, step))
+    outcome = dist.Bernoulli(logits=tendency) if noise is None else dist.Normal(tendency, noise)
+    numpyro.sample("x", outcome, obs=x)
 
 
 def _per_class(concentration: ArrayLike, classes: int | None) -> jnp.ndarray:

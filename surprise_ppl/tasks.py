@@ -128,6 +128,46 @@ def _dirichlet(rng: np.random.Generator, concentration: float, shape: tuple[int,
     return weights / weights.sum(axis=1, keepdims=True)
 
 
+def changing_volatility(
+    trials: int = 1000,
+    *,
+    omega2: float = -4.0,
+    omega3: float = -6.0,
+    kappa: float = 1.0,
+    noise: float | None = None,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Outcomes `x` from the world of `sp.observers.volatility`, with `true_tendency` and `true_volatility`.
+
+    They are 0 or 1, or Normal if `noise` is given. The parameters are columns, so they feed that observer.
+    """
+    checks, settings = (
+        Checks("The volatility task's {}"),
+        {"omega2": omega2, "omega3": omega3, "kappa": kappa},
+    )
+    checks.whole(1, trials=trials)
+    for name, value in settings.items():
+        checks.require(is_finite(value), name, value, "a finite number")
+    if noise is not None:
+        checks.positive(noise=noise)
+        settings["noise"] = noise
+
+    def draw(rng: np.random.Generator) -> Sequence:
+        upper, lower, outcomes = rng.spawn(3)
+        volatility = upper.normal(1) + upper.normal(0, np.exp(omega3 / 2), trials).cumsum()
+        tendency = lower.normal() + lower.normal(0, np.exp((kappa * volatility + omega2) / 2)).cumsum()
+        x = (
+            (outcomes.logistic(tendency) > 0).astype(int)
+            if noise is None
+            else outcomes.normal(tendency, noise)
+        )
+        return {"x": x, "true_tendency": tendency, "true_volatility": volatility}
+
+    shown = ", ".join(f"{name}={value}" for name, value in settings.items())
+    task = for_each_seed(draw, seed, checks).assign({name: float(value) for name, value in settings.items()})
+    return task.assign_attrs(task=f"changing_volatility({shown})")
+
+
 def oddball(
     trials: int = 1000, *, probability: float = 0.2, gap: int = 0, hazard: float = 0.0, seed: Seed = 0
 ) -> xr.Dataset:
@@ -393,7 +433,7 @@ def for_each_seed(
         {name: (("seed", *(dims or {}).get(name, ["trial"])), values) for name, values in arrays.items()},
         {"seed": seeds, "trial": np.arange(arrays["x"].shape[1])},
     )
-    for site in ("mean", "p", "regime"):
+    for site in ("mean", "p", "regime", "tendency", "volatility"):
         if f"true_{site}" in task:
             task[f"true_{site}"].attrs[TRUTH_OF] = site
     return task if isinstance(seed, Iterable) else task.isel(seed=0)

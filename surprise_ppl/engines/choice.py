@@ -9,9 +9,10 @@ from surprise_ppl.engines.conjugate.exact import ConjugateEngine
 from surprise_ppl.engines.conjugate.family import NotConjugateError
 from surprise_ppl.engines.conjugate.kalman import kalman_engine
 from surprise_ppl.engines.forward import forward_engine
+from surprise_ppl.engines.grid.moving import MovingGridEngine, moving_grid_obstacle
 from surprise_ppl.engines.grid.refinement import Grid, GridEngine, grid_obstacle
 from surprise_ppl.engines.interface import MIX, Engine
-from surprise_ppl.engines.nodes.space import Space
+from surprise_ppl.engines.nodes.space import Space, local_obstacle
 from surprise_ppl.engines.particles.importance import ParticleEngine, Particles, particle_obstacle
 from surprise_ppl.engines.particles.moving import particle_filter
 from surprise_ppl.errors import InputError, suggest
@@ -85,10 +86,30 @@ class _Candidate(NamedTuple):
     make: Callable[[Program, EngineChoice, frozenset[Query]], Engine | str]
 
 
+def _with_locals(program: Program, choice: EngineChoice, queries: frozenset[Query]) -> Engine | str:
+    """Latents that stand still have their usual engines, once the locals are summed out."""
+    if program.states:
+        return f"site {program.states[0].name!r} moves"
+    return local_obstacle(program) or _numerical(program, choice, "its locals are summed out")
+
+
+def _moving_grid(program: Program, choice: EngineChoice, queries: frozenset[Query]) -> Engine | str:
+    if not program.states:
+        return _with_locals(program, choice, queries)
+    if obstacle := moving_grid_obstacle(program, asked_for=isinstance(choice, Grid)):
+        return obstacle
+    if isinstance(choice, Grid):
+        return MovingGridEngine.of(program, choice, None)
+    particles = particle_filter(program, choice, queries)
+    return MovingGridEngine.of(program, Grid(), None if isinstance(particles, str) else particles)
+
+
 # The most exact comes first.
 _MOVING = [
     _Candidate("conjugate", "Kalman filter", False, kalman_engine),
     _Candidate("grid", "forward algorithm", True, forward_engine),
+    _Candidate("grid", "grid", True, _moving_grid),
+    _Candidate("particles", "importance sampler", True, _with_locals),
     _Candidate("particles", "particle filter", True, particle_filter),
 ]
 

@@ -303,14 +303,16 @@ _ORDER_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "slice", "copy", "un
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
-def find_forms(graph: Graph) -> dict[Slot, Form]:
-    """The form of every slot that depends on a latent. The proof holds for all inputs."""
+def find_forms(graph: Graph, only: str | None = None) -> dict[Slot, Form]:
+    """The form of every slot that depends on a latent, or on the `only` one. The proof holds for all inputs."""
     forms: dict[Slot, Form] = {}
     scalar_sites = set()
     for step in graph.steps:
         operands = [forms.get(slot) for slot in step.inputs]
         if step.primitive is latent_marker:
             name = step.params["name"]
+            if only not in (None, name):
+                continue
             form = Form(frozenset([name]), affine=True, selective=True, power=1, copied=True, in_order=True)
             if math.prod(graph.shape(step.outputs[0])) == 1:
                 scalar_sites.add(name)

@@ -39,7 +39,7 @@ def may_hide_peaks(program: Program, any_link: bool = False) -> bool:
 
     With `any_link`, a monotonic link counts too, since it can put a peak between two flat stretches.
     """
-    has_hypotheses = any(site.is_discrete for site in program.latents)
+    has_hypotheses = any(site.is_discrete for site in program.summarised)
     if has_hypotheses or any(site.label not in _ONE_PEAK_FAMILIES for site in program.sites):
         return True
     graph, forms = program.graph, program.forms

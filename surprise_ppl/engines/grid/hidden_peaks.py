@@ -8,7 +8,7 @@ so its slopes point to a narrow peak from far down its flanks.
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from surprise_ppl.engines.grid.mesh import Mesh
-from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out, weighted_total
+from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out
 from surprise_ppl.model.graph import Slot
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Trial
@@ -31,10 +31,10 @@ _DIP = 0.05  # A hidden dip counts as a peak of this height, so that many dips d
 class Lattice:
     """The nodes of some boxes, as neighbours along each axis. Values hold them flat, on the last axis."""
 
-    def __init__(self, coordinates: Array) -> None:
-        """The coordinates are (dimensions, nodes, boxes)."""
+    def __init__(self, coordinates: Array, sides: Sequence[int] = ()) -> None:
+        """The coordinates are (dimensions, nodes, boxes). Boxes are cubes, unless `sides` are given."""
         dimensions, nodes, boxes = coordinates.shape
-        self.shape = (*[round(nodes ** (1 / dimensions))] * dimensions, boxes)
+        self.shape = (*(sides or [round(nodes ** (1 / dimensions))] * dimensions), boxes)
         self.axes = range(-dimensions - 1, -1)
         grids = coordinates.reshape(dimensions, *self.shape)
         self.gaps = []
@@ -131,10 +131,12 @@ class Bounded(NamedTuple):
     steepness: Array  # (dimensions, boxes): The greatest entry marks the axis that best separates a peak.
 
 
-def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) -> Bounded:
+def bounded(
+    space: Space, trial: Trial, sites: Iterable[Site], position: Array, sides: Sequence[int] = ()
+) -> Bounded:
     """The log density of these sites, with its ceiling. Positions are (coordinates, nodes, boxes, 1)."""
     sites, dimensions = list(sites), len(space.extents)
-    lattice, points = Lattice(position[:dimensions, ..., 0]), position.reshape(len(position), -1)
+    lattice, points = Lattice(position[:dimensions, ..., 0], sides), position.reshape(len(position), -1)
     # Kinks leave small overestimates, and splitting them away is cheap only on a line.
     slight = 0.05 if dimensions == 1 else 1.0
 
@@ -157,7 +159,7 @@ def bounded(space: Space, trial: Trial, sites: Iterable[Site], position: Array) 
 
     pairs, steepness = trial.model.per_sequence(of_sequence)
     value, ceiling = (
-        weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(
+        space.weighted_total(trial, sites, [part.swapaxes(-1, -2) for part in parts]).reshape(
             -1, *position.shape[1:]
         )
         for parts in zip(*pairs, strict=True)

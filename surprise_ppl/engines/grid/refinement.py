@@ -15,7 +15,16 @@ from jax import Array, lax
 
 from surprise_ppl.engines.grid.hidden_peaks import CeilingSpace, Suspect, bounded, hidden_mass
 from surprise_ppl.engines.grid.mesh import Frame, Mesh, lobatto
-from surprise_ppl.engines.interface import BELIEF, POSTERIOR, SCALED_LIKELIHOOD, Blend, Engine, Learn, Needs
+from surprise_ppl.engines.interface import (
+    BELIEF,
+    LOCAL,
+    POSTERIOR,
+    SCALED_LIKELIHOOD,
+    Blend,
+    Engine,
+    Learn,
+    Needs,
+)
 from surprise_ppl.engines.nodes.conditioning import (
     CLEARLY_DIVERGENT,
     DIVERGENT,
@@ -177,6 +186,8 @@ def assess(
     if needs.asks("prediction", "prediction_error", "prediction_change", "postdictive"):
         means = conditioning.means.reshape(-1, *conditioning.nodes.rim.shape)
         integrands.add(times(conditioning.density(BELIEF).mass, total(means)), relative=True)
+    if needs.asks(LOCAL):
+        integrands.values.append(conditioning.density(POSTERIOR).mass * conditioning.case_shares)
     if needs.asks("postdictive") and dimensions == 1:
         integrands.values.append(_predictive_integrands(conditioning, blend))
     first_error, first_massive = _errors(integrands.values, dimensions, order, tolerance)
@@ -357,7 +368,7 @@ class GridFilter(NodeFilter):
         """The mesh's errors, and the ceiling of the trial's likelihood on it."""
         nodes, mesh = belief.nodes, belief.layout
         if belief.ceilings:
-            *bounds, steepness = bounded(self.space, trial, self.space.program.observed, nodes.position)
+            *bounds, steepness = bounded(self.space, trial, self.space.likelihood_sites, nodes.position)
             log_likelihood, ceiling = (jnp.where(trial.observed, part[0], 0) for part in bounds)
         else:
             log_likelihood = ceiling = self.space.log_likelihood(trial, nodes.position)[0]

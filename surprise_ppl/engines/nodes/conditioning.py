@@ -6,9 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from surprise_ppl.engines.interface import BELIEF, POSTERIOR, PRIOR, SCALED_LIKELIHOOD, Blend, Needs
+from surprise_ppl.engines.interface import (
+    BELIEF,
+    POSTERIOR,
+    PRIOR,
+    SCALED_LIKELIHOOD,
+    Blend,
+    Needs,
+    Statistic,
+)
 from surprise_ppl.engines.nodes.history import Regimes, Shares, Steps
 from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out
 from surprise_ppl.model.trial import Fault, Finding, Trial
@@ -87,6 +96,11 @@ def weighted(nodes: Nodes, log_density: Array) -> Weighted:
 def times(mass: Array, values: Array) -> Array:
     """Values may have overflowed where there is no mass."""
     return mass * jnp.where(mass > 0, values, 0)
+
+
+def root(variance: Array) -> Array:
+    """The square root, with a finite slope at 0."""
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
 def rim_tolerance(like: Array) -> float:
@@ -261,10 +275,36 @@ class NodeConditioning:
         deviation = direction - integral(times(mass, direction))
         return integral(times(mass, deviation) * deviation)
 
+    def _by_case(self, name: str) -> tuple[Array, Array]:
+        """A property of the observation in each case and at each node, and the cases' probabilities."""
+        space, position = self.space, self.nodes.position
+        values = space.value(self.trial, density_of(self._site)[name], position, bool(space.locals))
+        if not space.locals:
+            return values[None], jnp.ones(())
+        shares = space.case_shares(self.trial, position, given_outcome=False)
+        return values, jnp.expand_dims(shares, range(1, values.ndim - 3))
+
     @cached_property
     def means(self) -> Array:
         """The observation's mean at each node."""
-        return self.space.value(self.trial, density_of(self._site)["mean"], self.nodes.position)
+        values, shares = self._by_case("mean")
+        return total(times(shares, values))
+
+    @cached_property
+    def case_shares(self) -> Array:
+        """Each case's probability at each node, given the outcome."""
+        return self.space.case_shares(self.trial, self.nodes.position, given_outcome=True)
+
+    def local_summary(self, site: str, statistic: Statistic) -> Array:
+        (local,) = (local for local in self.space.locals if local.name == site)
+        values = self.trial.model.value(density_of(local)["values"]).astype(float)
+        of_cases = integral(self.density(POSTERIOR).mass * self.case_shares)
+        is_value = self.space.case_indices[site][..., None] == np.arange(len(values))
+        probabilities = jnp.tensordot(is_value.astype(float), of_cases, (0, 0))
+        mean = (probabilities * values).sum(axis=-2)
+        variance = (probabilities * (values - mean[..., None, :]) ** 2).sum(axis=-2)
+        mode = values[probabilities.argmax(axis=-2), 0]
+        return {"probabilities": probabilities, "mean": mean, "sd": root(variance), "mode": mode}[statistic]
 
     def _circle(self) -> tuple[Array, Array] | None:
         density = density_of(self._site)
@@ -275,8 +315,9 @@ class NodeConditioning:
     def prediction(self, blend: Blend) -> Array:
         mass = self.density(blend).mass
         if circle := self._circle():
-            resultant = self.space.value(self.trial, density_of(self._site)["resultant"], self.nodes.position)
-            return circular_moments(times(mass, resultant), self.means, *circle)[0]
+            (angles, shares), (resultants, _) = self._by_case("mean"), self._by_case("resultant")
+            weights = times(mass * shares, resultants)  # The cases count as further rows of nodes.
+            return circular_moments(*(jnp.concatenate(part, -3) for part in (weights, angles)), *circle)[0]
         return expectation(self.nodes, mass, self.means)
 
     def outcome(self) -> Array:

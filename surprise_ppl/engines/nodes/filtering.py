@@ -30,6 +30,7 @@ from surprise_ppl.engines.nodes.conditioning import (
     circular_moments,
     expectation,
     integral,
+    root,
     times,
     weighted,
 )
@@ -148,12 +149,12 @@ class Placement(NamedTuple):
 
 
 @jax.custom_jvp
-def _with_gradient_of(value: Array, other: Array) -> Array:
+def with_gradient_of(value: Array, other: Array) -> Array:
     """`other` is computed only if a gradient is taken."""
     return value
 
 
-_with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 @dataclass(frozen=True)
@@ -257,16 +258,16 @@ class NodeFilter:
         tame = (jnp.abs(jnp.stack(values)) < limit).all(axis=0)
         best = _at_peak(nodes.position, jnp.where(tame, values[0] + values[2], -jnp.inf))
         position = jnp.where(tame, nodes.position, best[:, None, None]) if space.extents else nodes.position
-        log_likelihood = _with_gradient_of(log_likelihood, space.log_likelihood(trial, position)[0])
+        log_likelihood = with_gradient_of(log_likelihood, space.log_likelihood(trial, position)[0])
         if not space.extents:
             return belief, log_likelihood
         nodes = nodes._replace(
-            log_prior=_with_gradient_of(nodes.log_prior, space.log_prior(self.settings, position)),
-            log_volume=_with_gradient_of(nodes.log_volume, space.log_jacobian(self.settings, position)),
+            log_prior=with_gradient_of(nodes.log_prior, space.log_prior(self.settings, position)),
+            log_volume=with_gradient_of(nodes.log_volume, space.log_jacobian(self.settings, position)),
         )
         replayed = self.replay(belief.history).differentiable_log_belief(position)
         return belief._replace(
-            nodes=nodes, log_density=_with_gradient_of(belief.log_density, replayed)
+            nodes=nodes, log_density=with_gradient_of(belief.log_density, replayed)
         ), log_likelihood
 
     def entropy(self, belief: NodeBelief) -> Array:
@@ -289,8 +290,7 @@ class NodeFilter:
         if statistic == "mean":
             return expectation(nodes, mass, values)
         centre = jax.lax.stop_gradient(integral(times(mass, values)))[..., None, None, :]
-        variance = expectation(nodes, mass, (values - centre) ** 2)
-        return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+        return root(expectation(nodes, mass, (values - centre) ** 2))
 
     def _mode(self, belief: NodeBelief, site: Site) -> Array:
         nodes = belief.nodes
@@ -309,7 +309,7 @@ class NodeFilter:
             replay = self._present_replay(belief)
             slope = jax.grad(lambda at: replay.differentiable_log_belief(at).mean())(position)
             step = jax.scipy.linalg.cho_solve((peak.factor[0, 0], True), slope[:, 0])
-            position = _with_gradient_of(position, step[:, None])
+            position = with_gradient_of(position, step[:, None])
         return self.space.value(self.settings, site.value, position)[..., 0, :]
 
 

@@ -78,7 +78,7 @@ class Replay:
         return lambda position: floored(self.space.log_likelihood(trials, position))
 
     def _chunk_size(self, position: Array) -> int:
-        observed = sum(math.prod(site.batch_shape) for site in self.space.program.observed)
+        observed = sum(math.prod(site.batch_shape) for site in self.space.program.observed) * self.space.cases
         return max(1, min(_LONGEST_CHUNK, _CHUNK_NUMBERS // (position[0].size * observed)))
 
     def _fold(self, position: Array, pooled: bool, apply: Apply) -> Any:

@@ -23,6 +23,7 @@ from surprise_ppl.engines.nodes.conditioning import (
     Weighted,
     circular_moments,
     integral,
+    root,
     times,
     weighted,
 )
@@ -135,11 +136,6 @@ def discrete_summary(trial: Trial, site: Site, probabilities: Array, statistic: 
     if statistic == "mean":
         return mean
     return root(cheap_total(jnp.moveaxis(probabilities * (values - mean[..., None, :]) ** 2, -2, 0)))
-
-
-def root(variance: Array) -> Array:
-    """The sd, with a finite slope at 0."""
-    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
 def plain_nodes(log_prior: Any) -> Nodes:

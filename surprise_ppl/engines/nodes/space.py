@@ -1,14 +1,16 @@
 """A model's latent sites as one vector of coordinates, and its densities at many points at once."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.scipy.special import logsumexp
 
 from surprise_ppl.model.distributions import SEED, VALUE, Density, Extent
 from surprise_ppl.model.graph import Slot
@@ -17,6 +19,8 @@ from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Trial
 from surprise_ppl.numerics.arrays import total
+
+_MOST_CASES = 1024
 
 
 def density_of(site: Site) -> Density:
@@ -40,19 +44,30 @@ def floored(log_density: Array) -> Array:
     )
 
 
-def weighted_total(trial: Trial, sites: Iterable[Site], elements: Iterable[Array]) -> Array:
-    """The sum of the sites' log densities, each (elements, sequences, *nodes), with scales and masks."""
-    totals = []
-    for site, values in zip(sites, elements, strict=True):
-        weight = trial.weight(site)
-        weight = weight.reshape(-1, weight.shape[-1], *[1] * (values.ndim - 2))
-        totals.append(total(jnp.where(weight != 0, weight * values, 0)))
-    return sum(totals[1:], totals[0])
+def local_obstacle(program: Program) -> str | None:
+    """Why the model's locals can't be summed out of its likelihood, if they can't."""
+    for site in program.locals:
+        if not site.is_discrete:
+            return f"the local {site.name!r} is continuous"
+        if site in program.step_sites:
+            return f"a step reads the local {site.name!r}"
+    for site in program.observed:
+        steps, _ = program.graph.needed_for([site.weight, site.value])
+        if {step.params.get("name") for step in steps} & {local.name for local in program.locals}:
+            return f"a local sets the mask, the scale or the value of site {site.name!r}"
+    count = Space(program).cases
+    return (
+        f"its locals have {count:,} joint values, and the limit is {_MOST_CASES:,}" * (count > _MOST_CASES)
+        or None
+    )
 
 
 @dataclass(frozen=True)
 class Space:
-    """A position has coordinates on its first axis: the continuous ones, then the discrete ones' indices."""
+    """A position has coordinates on its first axis: the continuous ones, then the discrete ones' indices.
+
+    Discrete locals are no part of it. Each of their joint values is a *case*, and the likelihood sums them.
+    """
 
     program: Program
 
@@ -62,7 +77,27 @@ class Space:
 
     @property
     def prior_sites(self) -> list[Site]:
-        return [*self.sites, *self.program.conditions]
+        return [*map(self.program.last_of, self.sites), *self.program.conditions]
+
+    @cached_property
+    def locals(self) -> list[Site]:
+        return [site for site in self.program.trial_locals if site.is_discrete]
+
+    @property
+    def likelihood_sites(self) -> list[Site]:
+        return [*self.program.observed, *self.locals]
+
+    @property
+    def cases(self) -> int:
+        return math.prod(density_of(site).choices ** math.prod(site.shape) for site in self.locals)
+
+    @cached_property
+    def case_indices(self) -> dict[str, np.ndarray]:
+        """For each local, the index of its value in each case, as (cases, *its shape)."""
+        sizes = [math.prod(site.shape) for site in self.locals]
+        choices = np.repeat([density_of(site).choices for site in self.locals], sizes)
+        parts = np.split(np.indices(choices, float).reshape(len(choices), -1), np.cumsum(sizes)[:-1])
+        return {s.name: part.T.reshape(-1, *s.shape) for s, part in zip(self.locals, parts, strict=True)}
 
     @property
     def prior_is_normalised(self) -> bool:
@@ -95,8 +130,19 @@ class Space:
                 if (density_of(site).extent == "discrete") == discrete:
                     shape = density_of(site).coordinate_shape
                     own, values = values[: math.prod(shape)], values[math.prod(shape) :]
-                    latents[site.name] = own.reshape(shape)
+                    latents[site.name] = latents[self.program.last_of(site).name] = own.reshape(shape)
         return latents
+
+    def _reader(self, known: Mapping[Slot, Any], point: Array, hypothesis: Array) -> Callable[..., list[Any]]:
+        """It takes slots to their values. With `by_case`, those have the cases on a new first axis."""
+
+        def read(*slots: Slot, by_case: bool = False) -> list[Any]:
+            def given(case: Mapping[str, Any]) -> list[Any]:
+                return self.program.graph.evaluate(slots, known, {**self._latents(point, hypothesis), **case})
+
+            return jax.vmap(given)(self.case_indices) if by_case else given({})
+
+        return read
 
     def _at[Result](
         self, trial: Trial, position: Array, compute: Callable[[Callable[..., list[Any]]], Result]
@@ -105,8 +151,7 @@ class Space:
 
         def of_sequence(known: Mapping[Slot, Any]) -> Result:
             def at_point(point: Array) -> Result:
-                latents = self._latents(point[: len(self.extents)], point[len(self.extents) :])
-                return compute(lambda *slots: self.program.graph.evaluate(slots, known, latents))
+                return compute(self._reader(known, point[: len(self.extents)], point[len(self.extents) :]))
 
             return jax.vmap(at_point, in_axes=1, out_axes=-1)(position.reshape(len(position), -1))
 
@@ -115,42 +160,78 @@ class Space:
 
         return jax.tree.map(arranged, trial.model.per_sequence(of_sequence))
 
-    def value(self, trial: Trial, slot: Slot, position: Array) -> Array:
-        """(*own, *nodes), for a trial with one sequence."""
-        values = self._at(trial, position, lambda read: jnp.asarray(read(slot)[0], float))
+    def value(self, trial: Trial, slot: Slot, position: Array, by_case: bool = False) -> Array:
+        """(*own, *nodes), for a trial with one sequence. `by_case` puts the cases before those axes."""
+        values = self._at(trial, position, lambda read: jnp.asarray(read(slot, by_case=by_case)[0], float))
         return values.squeeze(values.ndim - position.ndim)
 
     def _elements(self, read: Callable[..., list[Any]], sites: Iterable[Site]) -> list[Array]:
-        """The log density of each site's elements. It is NaN where its parameters are invalid."""
+        """The log density of each site's elements, case by case. It is NaN where a parameter is invalid."""
         elements = []
         for site in sites:
             conditions = [v for v in site.validities if v.holds in self.program.forms]
-            log_density, *met = read(density_of(site)["log_density"], *(v.holds for v in conditions))
+            slots = density_of(site)["log_density"], *(v.holds for v in conditions)
+            log_density, *met = read(*slots, by_case=self._has_cases(site))
             for condition, holds in reversed(list(zip(conditions, met, strict=True))):
                 log_density = jnp.where(holds, log_density, -jnp.inf if condition.part == VALUE else jnp.nan)
             elements.append(log_density.ravel())
         return elements
 
+    def _has_cases(self, site: Site) -> bool:
+        return bool(self.locals) and site in self.likelihood_sites
+
+    def _case_totals(self, trial: Trial, sites: Sequence[Site], elements: Iterable[Array]) -> Array:
+        """(cases, sequences, *nodes). Each site's elements are (cases × elements, sequences, *nodes)."""
+        totals = []
+        for site, values in zip(sites, elements, strict=True):
+            values = values.reshape(self.cases if self._has_cases(site) else 1, -1, *values.shape[1:])
+            weight = trial.weight(site)
+            weight = weight.reshape(-1, 1, weight.shape[-1], *[1] * (values.ndim - 3))
+            weight = jnp.ones_like(weight) if site.role == "local" else weight
+            totals.append(total(jnp.where(weight != 0, weight * values.swapaxes(0, 1), 0)))
+        return sum(totals[1:], totals[0])
+
+    def weighted_total(self, trial: Trial, sites: Sequence[Site], elements: Iterable[Array]) -> Array:
+        """The sites' joint log density, with scales and masks, and with the locals summed out."""
+        totals = self._case_totals(trial, sites, elements)
+        return totals[0] if len(totals) == 1 else logsumexp(totals, axis=0)
+
+    def case_shares(self, trial: Trial, position: Array, given_outcome: bool) -> Array:
+        """Each case's probability at each node, as (cases, *nodes), for a trial with one sequence."""
+        sites = self.likelihood_sites if given_outcome else self.locals
+        elements = self._at(trial, position, lambda read: self._elements(read, sites))
+        return jax.nn.softmax(floored(self._case_totals(trial, sites, elements)[:, 0]), axis=0)
+
     def _log_density(self, trial: Trial, sites: Iterable[Site], position: Array) -> Array:
         """(the trial's sequences, *nodes)."""
         sites = list(sites)
-        return weighted_total(
+        return self.weighted_total(
             trial, sites, self._at(trial, position, lambda read: self._elements(read, sites))
         )
 
-    def point_function(self, known: Mapping[Slot, Any], sites: Iterable[Site]) -> PointFunction:
-        """The log density of each site's elements, in the sequence whose inputs are `known`."""
+    def point_function(
+        self, known: Mapping[Slot, Any], sites: Sequence[Site], mixed: bool = False
+    ) -> PointFunction:
+        """The log density of each site's elements, in the sequence whose inputs are `known`.
+
+        `mixed` sums each element over the cases, which shows that they are a mixture's components.
+        """
 
         def elements(point: Array, hypothesis: Array) -> list[Array]:
-            latents = self._latents(point, hypothesis)
-            return self._elements(lambda *slots: self.program.graph.evaluate(slots, known, latents), sites)
+            found = self._elements(self._reader(known, point, hypothesis), sites)
+            return [
+                logsumexp(values.reshape(self.cases, -1), axis=0)
+                if mixed and self._has_cases(site)
+                else values
+                for site, values in zip(sites, found, strict=True)
+            ]
 
         return PointFunction(elements, jnp.zeros(len(self.extents)), jnp.zeros(len(self.choices)))
 
     def log_likelihood(self, trial: Trial, position: Array) -> Array:
         """(the trial's sequences, *nodes), and zero where nothing was observed."""
         observed = trial.observed.reshape(-1, *[1] * (position.ndim - 1))
-        return jnp.where(observed, self._log_density(trial, self.program.observed, position), 0)
+        return jnp.where(observed, self._log_density(trial, self.likelihood_sites, position), 0)
 
     def log_prior(self, settings: Trial, position: Array) -> Array:
         """With the model's conditions, which leave it unnormalised."""

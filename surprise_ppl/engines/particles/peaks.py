@@ -63,7 +63,7 @@ class _GuideDensity:
 
 
 def _point_function(space: Space, known: Mapping[Slot, Any]) -> PointFunction:
-    return space.point_function(known, [*space.program.observed, *space.prior_sites])
+    return space.point_function(known, [*space.program.observed, *space.prior_sites], mixed=True)
 
 
 def guided_starts(space: Space, trial: Trial, history: Any, held: Array, drawn: Array, key: Array) -> Array:
