@@ -129,10 +129,10 @@ def test_any_scale_of_step_noise_drift_and_jump():
 @slow
 @pytest.mark.parametrize("name", ["student", "outliers"])
 def test_a_peak_that_grows_far_from_a_nearly_still_belief(name):
-    """The new level wins only when it has had about as many trials as the old."""
+    """The new level wins only when it has had about as many trials as the old, which comes back at times."""
     rng, (u, spacing) = np.random.default_rng(1), even(-10, 14, 240_000)
     noise = 0.3 if name == "student" else 0.02
-    xs = rng.normal(np.repeat([0.0, 6.0], [40, 88]), noise)
+    xs = rng.normal(np.append(np.zeros(30), np.resize([6, 6, 6, 0], 98)), noise)
     logs = stats.t.logpdf(xs[:, None], 4, u, noise)
     if name == "outliers":
         logs = np.log(0.9 * stats.norm.pdf(xs[:, None], u, noise) + 0.1 * stats.norm.pdf(xs[:, None], 1, 8))

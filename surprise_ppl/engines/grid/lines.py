@@ -198,12 +198,12 @@ _NEW_NODES = np.geomspace(1e-3, 1, 10)  # Where a line is lengthened, as shares 
 
 
 def placed(
-    lines: Sequence[Line], densities: Array, extra: Array | None, hidden: Array, wanted: Resolution
+    lines: Sequence[Line], densities: Array, likelihood: Array | None, hidden: Array, wanted: Resolution
 ) -> list[tuple[Array, Array]]:
     """For each continuous axis, better knots, and whether its present nodes will do.
 
-    `densities` are logs in the grid's coordinates, stacked, with the belief first. `extra` is a log function
-    that is resolved where the nodes already reach. `hidden` marks the nodes beside an unseen peak.
+    `densities` are logs in the grid's coordinates, stacked, with the belief and the posterior first. The
+    log `likelihood`, if given, is resolved even far from them. `hidden` marks the nodes beside an unseen peak.
     """
     every, continuous = range(1, densities.ndim), [line for line in lines if line.kind != "discrete"]
     densities = jnp.maximum(densities - densities.max(tuple(every), keepdims=True), LOWEST)
@@ -231,9 +231,9 @@ def placed(
 
         weights = rows(jnp.broadcast_to(for_mass, densities.shape))
         rates = jnp.minimum(_rates(line, rows(densities), weights, wanted), 1 / (_NARROWEST * width)).max(0)
-        if extra is not None:
-            own = _rates(line, rows(extra[None]), jnp.zeros(len(line.nodes)), wanted)[0]
-            rates = jnp.maximum(rates, jnp.minimum(own, 1 / (_NARROWEST * width.min())))
+        if likelihood is not None:
+            rivals = _rival_rates(line, rows(densities)[1], rows(likelihood[None])[0], wanted)
+            rates = jnp.maximum(rates, jnp.minimum(rivals, 1 / (_NARROWEST * width.min())))
         beside = rows(hidden[None]).any(axis=(0, 1))
         rates = jnp.maximum(rates, (beside[1:] | beside[:-1]) * 2 * _ZOOM / line.gaps)
         heights = profile(densities + for_variance, axis).reshape(len(densities), -1)
@@ -254,6 +254,20 @@ def _rates(line: Line, values: Array, weights: Array, wanted: Resolution) -> Arr
     depth = jnp.maximum(-top - jnp.maximum(weights[..., 1:], weights[..., :-1]), 0)
     squares = (2 * greatest + slopes**2 / (1 + jnp.maximum(-top, 0))) / (1 + depth / 6) ** 2
     return jnp.sqrt(jnp.where(depth < wanted.depth, squares, 0).max(axis=1))
+
+
+def _rival_rates(line: Line, posterior: Array, likelihood: Array, wanted: Resolution) -> Array:
+    """Far below the belief's peak, another may be growing: at the likelihood's peak, or where one was before."""
+    heights, index = posterior.max(axis=0), np.arange(len(line.nodes))
+    is_peak = (heights > jnp.roll(heights, 1)) & (heights > jnp.roll(heights, -1))
+    is_rival = is_peak.at[np.array([0, -1])].set(line.kind == "circle") & (heights < -12) & (heights > -2000)
+    best = jnp.where(is_rival, heights, -jnp.inf).argmax()
+    around = is_rival.any() & (abs(index - best) < len(index) // 16) & (heights < heights[best] + 1)
+    likelihood = jnp.maximum(likelihood - likelihood.max(), LOWEST)
+    has_few_peaks = jnp.diff((likelihood > -2).any(axis=0)).sum() <= 4  # A wave's could not all be resolved.
+    counts = jnp.stack(jnp.broadcast_arrays(around, has_few_peaks))[:, None]
+    values = jnp.stack([posterior - heights[best], likelihood])
+    return _rates(line, values, jnp.where(counts, -6, -jnp.inf), wanted).max(axis=0)
 
 
 def _ends(line: Line, heights: Array, centre: Array, width: Array, wanted: Resolution) -> tuple[Array, ...]:

@@ -427,13 +427,8 @@ class MovingFilter(NodeFilter):
         densities += [one.log_density for one in conditioning.unmixed] * needs.mixes
         densities += [mesh.declared(stepped)] * needs.asks(LEAK)
         stacked = jnp.stack([jnp.nan_to_num(mesh.held(density), nan=LOWEST) for density in densities])
-        hidden, likelihood = conditioning.hidden_peaks(), None
-        if self._is_a_line:
-            # Far from the belief, a likelihood's peak may be where a new peak of the belief will grow.
-            likelihood = jnp.maximum(conditioning.log_likelihood.reshape(mesh.shape), LOWEST)
-            likelihood -= likelihood.max()
-            is_high = (likelihood > -2).reshape(len(likelihood), -1).any(axis=1)
-            likelihood = jnp.where((is_high[1:] != is_high[:-1]).sum() <= 4, likelihood - 6, 0)
+        hidden = conditioning.hidden_peaks()
+        likelihood = conditioning.log_likelihood.reshape(mesh.shape) if self._is_a_line else None
         axes = placed(mesh.lines, stacked, likelihood, hidden.reshape(mesh.shape), self._resolution)
         return (stepped, improper, hidden.any()), axes
 
@@ -547,7 +542,9 @@ class _Conditioning(NodeConditioning):
         logs = jnp.stack(bases) + self.mesh.log_jacobian
         highest = (logs + self.log_likelihood).max(axis=(1, 2), keepdims=True)
         matters = (logs + ceiling > highest - 16).any(axis=0)
-        return matters & (ceiling > self.log_likelihood + 0.5) & self.trial.observed
+        hidden = (ceiling > self.log_likelihood + 0.5) & self.trial.observed
+        # On a line, a few peaks are worth finding wherever they are, since later trials may add to them.
+        return hidden & (matters | ((len(space.extents) == 1) & (hidden.any(axis=1).sum() <= 12)))
 
 
 class _CheckedConditioning(_Conditioning):
