@@ -28,7 +28,7 @@ TOLERANCES = {"conjugate": 1e-9, "grid": 1e-6, "particles": 0.04}
 # The sd of a variance converges slowly, so this observer gets the default number of draws.
 DRAWS = {"gaussian_unknown_variance": 2**14}
 DRAWS |= dict.fromkeys(
-    ("random_walk", "restless_bandit", "hidden_markov"), 2**17
+    ("random_walk", "restless_bandit", "hidden_markov", "volatility"), 2**17
 )  # These draws are not aimed.
 
 _rng = np.random.default_rng(0)
@@ -65,11 +65,13 @@ OBSERVERS = {
         {"switch": 0.2, "confusion": 0.3, "classes": 3},
         "flat",
     ),
+    "volatility": ({"x": np.array([1, 1, 0, 1, 0, 0])}, {"omega2": -2.0, "omega3": -4.0}, "prior"),
 }
 MOVING = {
     "random_walk": "conjugate",
     "restless_bandit": "conjugate",
     "hidden_markov": "grid",
+    "volatility": "grid",
 }  # the exact engine
 NOT_CONJUGATE, IN_BLOCKS = {"student_t", "von_mises", "logistic"}, {"transitions", "maze"}
 QUICK = {"transitions-ChangePoint-conjugate"}
@@ -93,6 +95,8 @@ def refusal(observer, rule, engine):
     if observer in MOVING:
         if engine == "particles" and rule != "Bayes":
             return {"ChangePoint": None, "ReducedBayes": "needs the conjugate engine"}.get(rule, "density")
+        if engine == "grid" and observer in ("random_walk", "volatility"):
+            return "needs a closed form" if rule == "ReducedBayes" else None
         return None if engine in ("particles", MOVING[observer]) else "can't run the model"
     if engine == "conjugate":
         return "not conjugate" if observer in NOT_CONJUGATE else None

@@ -388,7 +388,7 @@ class MovingFilter(NodeFilter):
         return MovingBelief(knots, on(self._mesh(knots, False)), on(self._mesh(knots, True)))
 
     def _frozen(self) -> MovingFilter:
-        return replace(self, settings=self.settings.frozen())
+        return replace(self, settings=self.settings.frozen(), needs=self.needs._replace(gradients=False))
 
     def resumed(self, leaves: Sequence[Array]) -> None:
         return None
@@ -504,12 +504,17 @@ class _Conditioning(NodeConditioning):
             belief = floored(shares.log_mixture(belief, weighted(nodes, nodes.log_prior).log_density))
 
         log_likelihood = space.log_likelihood(trial.frozen(), nodes.position)[0]
-        if owner.needs.gradients:  # A node whose values may overflow borrows another's gradient.
-            heights = lax.stop_gradient(belief + floored(log_likelihood))
-            best = nodes.position.reshape(len(nodes.position), -1)[:, heights.argmax(), None, None, None]
-            tame = jnp.where(jnp.abs(log_likelihood) < -LOWEST, nodes.position, best)
-            tame = jnp.where(trial.observed, tame, best)
-            log_likelihood = with_gradient_of(log_likelihood, space.log_likelihood(trial, tame)[0])
+        if owner.needs.gradients:  # Where the model overflows, a node borrows the best node's gradient.
+            position, heights = nodes.position, lax.stop_gradient(belief + floored(log_likelihood))
+            best = position.reshape(len(position), -1)[:, heights.argmax(), None, None, None]
+            frozen = functools.partial(space.log_likelihood, trial.frozen())
+            _, slope = jax.jvp(frozen, (position,), (jnp.ones_like(position),))
+            is_tame = (jnp.abs(log_likelihood) + jnp.abs(slope[0]) < -LOWEST) & trial.observed
+            tamed = space.log_likelihood(trial, jnp.where(is_tame, position, best))[0]
+            log_likelihood = with_gradient_of(log_likelihood, tamed)
+            nodes = nodes._replace(
+                position=jnp.where(is_tame | (weighted(nodes, belief).mass > 0), position, best)
+            )
         self.log_likelihood = floored(log_likelihood)
         super().__init__(
             space, owner.needs, NodeBelief(nodes, belief, None, mesh), trial, log_likelihood, improper

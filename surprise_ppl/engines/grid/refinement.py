@@ -62,7 +62,8 @@ class Grid:
     Args:
         tolerance: The error allowed in each box, as a share of the whole integral.
         boxes: How many boxes the mesh may use for each hypothesis. By default it suits the
-            model, and `observe` raises it if it proves too few.
+            model, and `observe` raises it if it proves too few. For a belief that moves, it is the
+            number of coarse nodes on the longest axis.
     """
 
     tolerance: float = 1e-7
