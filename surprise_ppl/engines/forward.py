@@ -26,21 +26,22 @@ from surprise_ppl.engines.interface import (
     is_constant,
     step_local_refusal,
 )
-from surprise_ppl.engines.nodes.conditioning import CONTRADICTED, Weighted, integral
+from surprise_ppl.engines.nodes.conditioning import (
+    CONTRADICTED,
+    Weighted,
+    discrete_summary,
+    integral,
+    marginal,
+)
 from surprise_ppl.engines.nodes.filtering import NodeEngine
 from surprise_ppl.engines.nodes.points import (
     PointConditioning,
-    Points,
-    choices_of,
-    discrete_summary,
-    joint_values,
     log_density,
     log_of,
-    marginal,
     normalised,
     violations,
 )
-from surprise_ppl.engines.nodes.space import Space, floored, is_ruled_out
+from surprise_ppl.engines.nodes.space import Points, Space, choices_of, floored, is_ruled_out, joint_values
 from surprise_ppl.model.functions import Query
 from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site

@@ -304,7 +304,7 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
 def find_forms(graph: Graph, only: str | None = None) -> dict[Slot, Form]:
-    """The form of every slot that depends on a latent, or on the `only` one. The proof holds for all inputs."""
+    """The form of every slot that depends on a latent, or on the `only` one. It holds for all inputs."""
     forms: dict[Slot, Form] = {}
     scalar_sites = set()
     for step in graph.steps:

@@ -164,6 +164,17 @@ def test_an_improper_scaled_likelihood_is_left_out_or_refused():
         sp.observe(model, xs, rule=sp.rules.Delta(0.3), outputs="shannon")
 
 
+@slow
+def test_a_scale_that_a_latent_makes_negative_is_an_error():
+    def model(x=None):
+        scale = sp.state("scale", dist.Normal(0.1, 1.0), lambda last: dist.Normal(last, 0.1))
+        level = sp.state("level", dist.Normal(0.0, 1.0), lambda last: dist.Normal(last, scale))
+        numpyro.sample("x", dist.Normal(level, 1.0), obs=x)
+
+    with pytest.raises(sp.InputError, match=r"scale of the step of site 'level'.*trial 0"):
+        sp.observe(model, [0.3, 0.1], outputs="shannon")
+
+
 HGF_OUTPUTS = ["shannon", "bayesian", "prediction", "tendency_mean", "volatility_mean", "volatility_sd"]
 
 

@@ -257,7 +257,7 @@ def _rates(line: Line, values: Array, weights: Array, wanted: Resolution) -> Arr
 
 
 def _rival_rates(line: Line, posterior: Array, likelihood: Array, wanted: Resolution) -> Array:
-    """Far below the belief's peak, another may be growing: at the likelihood's peak, or where one was before."""
+    """Far below the belief's peak, another may be growing: at the likelihood's peak, or where one was."""
     heights, index = posterior.max(axis=0), np.arange(len(line.nodes))
     is_peak = (heights > jnp.roll(heights, 1)) & (heights > jnp.roll(heights, -1))
     is_rival = is_peak.at[np.array([0, -1])].set(line.kind == "circle") & (heights < -12) & (heights > -2000)

@@ -1,8 +1,7 @@
-"""The grid engine for beliefs that move. They have no history to replay, so they are carried through each step.
+"""The grid engine for beliefs that move. They have no history to replay, so their values take each step.
 
-Two filters run side by side, one on coarse nodes and one on fine nodes that also reach further. On each trial
-the coarse one takes its step again and again, until its nodes suit every density that the trial needs. The fine
-one then gives the results. Their difference holds the errors of all trials so far, and must stay small.
+On each trial a coarse copy of the belief repeats its step until its nodes suit every density that the trial
+needs. The belief itself then steps once, onto finer nodes in the same places.
 """
 
 import functools
@@ -19,50 +18,37 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import logit
 
-from surprise_ppl.engines.grid.hidden_peaks import bounded
+from surprise_ppl.engines.grid.comparison import CheckedConditioning, MovingBelief, MovingConditioning, Tensor
 from surprise_ppl.engines.grid.lines import LIMITS, LOWEST, Kind, Line, Pieces, Resolution, placed
 from surprise_ppl.engines.grid.refinement import Grid
 from surprise_ppl.engines.grid.steps import gaussian_step, general_step, in_front, log_total
 from surprise_ppl.engines.interface import (
-    BELIEF,
-    DENSITIES,
     LEAK,
     LEARN,
-    LOCAL,
+    MIX,
     POSTERIOR,
-    SCALED_LIKELIHOOD,
-    Blend,
     Cost,
     Engine,
     Forgetting,
     Learn,
     Needs,
     Statistic,
-    is_constant,
 )
 from surprise_ppl.engines.nodes.conditioning import (
-    DIVERGENT,
     NodeBelief,
-    NodeConditioning,
     Nodes,
     densities_used,
     integral,
-    rim_share,
-    times,
     weighted,
 )
-from surprise_ppl.engines.nodes.filtering import NodeEngine, NodeFilter, with_gradient_of
-from surprise_ppl.engines.nodes.history import Shares
-from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out, local_obstacle
-from surprise_ppl.engines.predictive import Predictives
+from surprise_ppl.engines.nodes.filtering import NodeEngine, NodeFilter
+from surprise_ppl.engines.nodes.space import Space, density_of, floored, local_obstacle
 from surprise_ppl.model.functions import Query
 from surprise_ppl.model.graph import Slot, find_forms
-from surprise_ppl.model.guides import may_hide_peaks
 from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.arrays import held, select
-from surprise_ppl.numerics.circle import wrapped
+from surprise_ppl.numerics.arrays import held
 
 # By the number of continuous axes: the coarse nodes on an axis that the likelihood reads, the factor by which
 # a stronger engine has more, and the most that it may have.
@@ -71,11 +57,6 @@ _UNREAD_SHARE = 0.35  # An axis that only sets another's step is learnt slowly, 
 _MOST_HYPOTHESES = 32
 _MOST_ROUNDS = 24
 _PROBES = np.array([-1.0, 1.0])[:, None] * 2.0 ** np.arange(100)
-_UNRESOLVED = Fault(
-    "The grid can't follow this moving belief to its accuracy with the nodes that it has. Give it more with "
-    'engine=sp.engines.Grid(boxes=...), or use engine="particles"',
-    retry=True,
-)
 
 
 def moving_grid_obstacle(program: Program, asked_for: bool) -> str | None:
@@ -138,7 +119,7 @@ class MovingGridEngine(NodeEngine):
         return Cost(batched=False, slow=True)
 
     def refusal(self, query: Query) -> str | None:
-        if query.name == "mix" and query.about == (1,):
+        if query == Query(MIX, (1,)):
             return (
                 "the reduced Bayesian model needs a closed form. Use ChangePoint, which the grid runs exactly"
             )
@@ -156,35 +137,11 @@ class MovingGridEngine(NodeEngine):
         return MovingFilter(self.space, settings, needs, round(self.size * 1.5**needs.mixes), tolerance)
 
 
-class MovingBelief(NamedTuple):
-    """Log densities have an axis for each site, and are densities of the grid's coordinates."""
-
-    knots: tuple[Array, ...]  # of each continuous axis
-    coarse: Array
-    fine: Array
-
-
 class _Pending(NamedTuple):
     """The step waits for the outcome, which helps to decide where the new nodes go."""
 
     belief: MovingBelief
     forgetting: Forgetting
-
-
-class _Mesh(NamedTuple):
-    lines: list[Line]
-    nodes: Nodes
-    log_jacobian: Array  # from the grid's coordinates to the sites as the model declares them
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(line.nodes) for line in self.lines)
-
-    def declared(self, log_density: Array) -> Array:
-        return floored(log_density.reshape(self.log_jacobian.shape) - self.log_jacobian)
-
-    def held(self, declared: Array) -> Array:
-        return jnp.maximum(declared + self.log_jacobian, LOWEST).reshape(self.shape)
 
 
 class _Search(NamedTuple):
@@ -253,7 +210,7 @@ class MovingFilter(NodeFilter):
         each = (_along(_on_model_scale(one.nodes, one.kind), at, len(lines)) for at, one in enumerate(lines))
         return jnp.stack([self._flat(coordinates, lines) for coordinates in each])
 
-    def _mesh(self, knots: Sequence[Array], fine: bool) -> _Mesh:
+    def _mesh(self, knots: Sequence[Array], fine: bool) -> Tensor:
         lines, log_weight, log_jacobian, rim = self._lines(knots, fine), *[jnp.zeros(())] * 3
         for axis, (site, line) in enumerate(zip(self.space.sites, lines, strict=True)):
             along = functools.partial(_along, axis=axis, count=len(lines))
@@ -266,7 +223,7 @@ class MovingFilter(NodeFilter):
         log_weight, log_jacobian, rim = (self._flat(part, lines) for part in (log_weight, log_jacobian, rim))
         position = self._position(lines)
         log_prior = floored(self.space.log_prior(self.settings, position))
-        return _Mesh(lines, Nodes(position, log_weight + log_jacobian, log_prior, rim), log_jacobian)
+        return Tensor(lines, Nodes(position, log_weight + log_jacobian, log_prior, rim), log_jacobian)
 
     def _evaluate(self, trial: Trial, slots: Sequence[Slot], coordinates: Mapping[str, Array]) -> list[Array]:
         """The slots' values. The sites' coordinates, by name, broadcast against each other."""
@@ -348,7 +305,7 @@ class MovingFilter(NodeFilter):
         is_centred = jnp.isclose(loc, new if site.kind is dist.LogNormal else value, 1e-12, 1e-12)
         return lax.cond(((scale == 0) & is_centred).all(), unmoved, moved)
 
-    def _search(self, knots: tuple[Array, ...], assess: Callable[[_Mesh], tuple[Any, Any]]) -> _Search:
+    def _search(self, knots: tuple[Array, ...], assess: Callable[[Tensor], tuple[Any, Any]]) -> _Search:
         """Move the nodes until they suit what `assess` finds on them. It returns that, and the placement."""
 
         def attempt(knots: tuple[Array, ...], rounds: Array) -> _Search:
@@ -366,7 +323,7 @@ class MovingFilter(NodeFilter):
 
     @property
     def prior(self) -> MovingBelief:
-        def assess(mesh: _Mesh) -> tuple[None, Any]:
+        def assess(mesh: Tensor) -> tuple[None, Any]:
             density = mesh.held(mesh.nodes.log_prior)
             return None, placed(
                 mesh.lines, density[None], None, jnp.zeros(mesh.shape, bool), self._resolution
@@ -377,10 +334,12 @@ class MovingFilter(NodeFilter):
             count = self.size if is_read else max(round(self.size * _UNREAD_SHARE), 16)
             return jnp.linspace(*((0, 1) if kind == "circle" else (-8, 8)), count)
 
-        start = tuple(map(first_knots, self.space.sites[: len(self.space.extents)], self._kinds_of_axes))
+        start = tuple(
+            map(first_knots, self.space.sites, self._kinds_of_axes[: len(self.space.extents)], strict=False)
+        )
         knots = self._frozen()._search(start, assess).knots
 
-        def on(mesh: _Mesh) -> Array:
+        def on(mesh: Tensor) -> Array:
             # If it is known to sum to 1, the first step's check shows whether the nodes found all of it.
             known, values = self.space.prior_is_normalised, mesh.nodes.log_prior
             return mesh.held(values if known else weighted(mesh.nodes, values).log_density)
@@ -396,30 +355,53 @@ class MovingFilter(NodeFilter):
     def predict(self, belief: MovingBelief, forgetting: Forgetting, trial: Trial) -> _Pending:
         return _Pending(belief, forgetting)
 
-    def condition_on(self, pending: _Pending, trial: Trial, learn: Learn) -> _CheckedConditioning:
+    def condition_on(self, pending: _Pending, trial: Trial, learn: Learn) -> CheckedConditioning:
         (belief, forgetting), frozen, frozen_trial = pending, self._frozen(), trial.frozen()
         constant = Forgetting(
             *(lax.stop_gradient(one) if isinstance(one, Array) else one for one in forgetting)
         )
         old, source, learn = self._lines(belief.knots, False), *lax.stop_gradient((belief.coarse, learn))
 
-        def assess(mesh: _Mesh) -> tuple[Any, Any]:
+        def assess(mesh: Tensor) -> tuple[Any, Any]:
             stepped = frozen._stepped(frozen_trial, source, old, mesh.lines)
             return frozen._assess(mesh, stepped, constant, frozen_trial, learn)
 
         search = frozen._search(belief.knots, assess)
         knots, (stepped, improper, hidden) = lax.stop_gradient((search.knots, search.found))
-        coarse = _Conditioning(frozen, frozen._mesh(knots, False), stepped, constant, frozen_trial, improper)
+        coarse = MovingConditioning(
+            frozen, frozen._mesh(knots, False), stepped, constant, frozen_trial, improper
+        )
         mesh = self._mesh(knots, True)
         step = jax.checkpoint(lambda v: self._stepped(trial, v, self._lines(belief.knots, True), mesh.lines))
-        fine = _CheckedConditioning(self, mesh, step(belief.fine), forgetting, trial, improper)
-        return fine.beside(coarse, knots, hidden)
+        fine = CheckedConditioning(self, mesh, step(belief.fine), forgetting, trial, improper)
+        earlier = frozen._mesh(belief.knots, False)
+        both = (earlier.nodes, earlier.declared(source)), (coarse.nodes, coarse.stepped.log_density)
+        return fine.beside(
+            coarse, knots, hidden, list(frozen._invalid_steps(frozen_trial, both)), self.tolerance
+        )
+
+    def _invalid_steps(self, trial: Trial, beliefs: Sequence[tuple[Nodes, Array]]) -> Iterator[Finding]:
+        """Parameters that read a latent, and are invalid where one of these beliefs has mass."""
+        for site in self.space.program.states:
+            for part, requirement, holds in site.validities:
+                if holds in self.space.program.forms:
+                    shares = (
+                        integral(
+                            weighted(nodes, belief).mass
+                            * (1 - self.space.value(trial, holds, nodes.position))
+                        )
+                        for nodes, belief in beliefs
+                    )
+                    fault = Fault(
+                        f"The {part} of {site.described} must be {requirement}, whatever the latents"
+                    )
+                    yield fault, sum(shares, jnp.zeros(1)) > 1e-6
 
     def _assess(
-        self, mesh: _Mesh, stepped: Array, forgetting: Forgetting, trial: Trial, learn: Learn
+        self, mesh: Tensor, stepped: Array, forgetting: Forgetting, trial: Trial, learn: Learn
     ) -> tuple[Any, Any]:
         needs, improper = self.needs, self._is_improper(mesh, trial)
-        conditioning = _Conditioning(self, mesh, stepped, forgetting, trial, improper)
+        conditioning = MovingConditioning(self, mesh, stepped, forgetting, trial, improper)
         blends = densities_used(needs)
         if Query(LEARN, POSTERIOR) not in needs.queries:
             blends.append(learn(self, conditioning))
@@ -432,7 +414,7 @@ class MovingFilter(NodeFilter):
         axes = placed(mesh.lines, stacked, likelihood, hidden.reshape(mesh.shape), self._resolution)
         return (stepped, improper, hidden.any()), axes
 
-    def _is_improper(self, mesh: _Mesh, trial: Trial) -> Array:
+    def _is_improper(self, mesh: Tensor, trial: Trial) -> Array:
         """Whether the likelihood's integral goes on growing, as far along any axis as it can be evaluated."""
         if not self.needs.scaled_likelihood or self.needs.reference == "prior":
             return jnp.zeros(1, bool)
@@ -479,165 +461,3 @@ class MovingFilter(NodeFilter):
         offset = (right - left) / jnp.maximum(2 * (2 * middle - left - right), 1e-30)
         peak = points[top] + (points[1] - points[0]) * offset.clip(-1, 1)
         return self._evaluate(self.settings, [site.value], {site.name: peak[None]})[0]
-
-
-class _Conditioning(NodeConditioning):
-    """The stepped belief, after the rule's leak and hazard, with the trial's likelihood."""
-
-    def __init__(
-        self,
-        owner: MovingFilter,
-        mesh: _Mesh,
-        stepped: Array,
-        forgetting: Forgetting,
-        trial: Trial,
-        improper: Array,
-    ) -> None:
-        self.owner, self.mesh, nodes, space = owner, mesh, mesh.nodes, owner.space
-        self.stepped = self._unmixed = weighted(nodes, mesh.declared(stepped))
-        if not is_constant(retention := forgetting.retention, 1):
-            leaked = retention * self.stepped.log_density + (1 - retention) * nodes.log_prior
-            self._unmixed = weighted(nodes, floored(leaked))
-        belief = self._unmixed.log_density
-        if owner.needs.mixes:
-            shares = Shares(jnp.asarray(1 - forgetting.hazard, float), jnp.asarray(forgetting.hazard, float))
-            belief = floored(shares.log_mixture(belief, weighted(nodes, nodes.log_prior).log_density))
-
-        log_likelihood = space.log_likelihood(trial.frozen(), nodes.position)[0]
-        if owner.needs.gradients:  # Where the model overflows, a node borrows the best node's gradient.
-            position, heights = nodes.position, lax.stop_gradient(belief + floored(log_likelihood))
-            best = position.reshape(len(position), -1)[:, heights.argmax(), None, None, None]
-            frozen = functools.partial(space.log_likelihood, trial.frozen())
-            _, slope = jax.jvp(frozen, (position,), (jnp.ones_like(position),))
-            is_tame = (jnp.abs(log_likelihood) + jnp.abs(slope[0]) < -LOWEST) & trial.observed
-            tamed = space.log_likelihood(trial, jnp.where(is_tame, position, best))[0]
-            log_likelihood = with_gradient_of(log_likelihood, tamed)
-            nodes = nodes._replace(
-                position=jnp.where(is_tame | (weighted(nodes, belief).mass > 0), position, best)
-            )
-        self.log_likelihood = floored(log_likelihood)
-        super().__init__(
-            space, owner.needs, NodeBelief(nodes, belief, None, mesh), trial, log_likelihood, improper
-        )
-
-    @cached_property
-    def unmixed(self) -> list[Any]:
-        return [self._unmixed, weighted(self.nodes, self._unmixed.log_density + self.log_likelihood)]
-
-    def log_evidence(self, under: str = "belief") -> Array:
-        return self.unmixed[1].log_normaliser if under == "last" else super().log_evidence(under)
-
-    def after(self, blend: Blend) -> NodeBelief:
-        density = select(self.trial.observed, *(self.density(one).log_density for one in (blend, BELIEF)))
-        return self.before._replace(log_density=floored(density))
-
-    def hidden_peaks(self) -> Array:
-        """The nodes beside which interval arithmetic finds a peak of the likelihood that would matter."""
-        space, needs = self.space, self._needs
-        if len(space.extents) > 1 and not may_hide_peaks(space.program):
-            return jnp.zeros(self.nodes.rim.shape, bool)
-        sides = self.mesh.shape[: len(space.extents)]
-        ceiling = floored(
-            bounded(space, self.trial, space.likelihood_sites, self.nodes.position, sides).ceiling[0]
-        )
-        bases = [self.before.log_density, *[self.nodes.log_prior] * needs.prior]
-        if needs.scaled_likelihood:
-            reference = self.nodes.log_prior * (needs.reference == "prior")
-            bases.append(jnp.where(self.improper, bases[0], reference))
-        logs = jnp.stack(bases) + self.mesh.log_jacobian
-        highest = (logs + self.log_likelihood).max(axis=(1, 2), keepdims=True)
-        matters = (logs + ceiling > highest - 16).any(axis=0)
-        hidden = (ceiling > self.log_likelihood + 0.5) & self.trial.observed
-        # On a line, a few peaks are worth finding wherever they are, since later trials may add to them.
-        return hidden & (matters | ((len(space.extents) == 1) & (hidden.any(axis=1).sum() <= 12)))
-
-
-class _CheckedConditioning(_Conditioning):
-    """The fine filter on a trial. Each value that is asked of it must agree with the coarse filter's."""
-
-    def beside(self, coarse: _Conditioning, knots: tuple[Array, ...], hidden: Array) -> _CheckedConditioning:
-        self._coarse, self._knots, self._hidden = coarse, knots, hidden
-        pairs = [(BELIEF, SCALED_LIKELIHOOD)] * self._needs.scaled_likelihood
-        self._divergent = jnp.zeros(1, bool)
-        for p, q in (
-            map(self.density, pair) for pair in pairs + [(SCALED_LIKELIHOOD, BELIEF)] * self._needs.bound
-        ):
-            ratio = q.log_density - p.log_density
-            integrand = times(p.mass, jnp.where(is_ruled_out(ratio), 0, ratio))
-            self._divergent |= self._runs_off(integrand) & ~self.improper & self.trial.observed
-        self.improper |= self._divergent
-        return self
-
-    def _runs_off(self, integrand: Array) -> Array:
-        size = jnp.minimum(integral(jnp.abs(integrand)), 1)
-        return rim_share(self.nodes, integrand) * size > self.owner.tolerance / 4
-
-    def next_belief(self, blend: Blend) -> MovingBelief:
-        coarse, fine = (one.mesh.held(one.after(blend).log_density) for one in (self._coarse, self))
-        return MovingBelief(self._knots, lax.stop_gradient(coarse), fine)
-
-    def findings(self, blend: Blend) -> list[Finding]:
-        tolerance, needs = self.owner.tolerance, self._needs
-        failed = self._hidden | ~(jnp.abs(self.stepped.log_normaliser) < tolerance)
-        for density in (BELIEF, POSTERIOR, blend):
-            failed |= self._runs_off(self.density(density).mass)
-        for fine, gap, scale in self._comparisons(lax.stop_gradient(blend)):
-            # A line reaches far enough to show that a moment or a divergence is infinite.
-            excused = ~jnp.isfinite(fine) & self.owner._is_a_line
-            failed |= ~((jnp.abs(gap) <= tolerance * scale) | excused).all()
-        refused = self.improper & needs.must_scale
-        own = [(DIVERGENT, self._divergent & needs.must_scale), (_UNRESOLVED, failed & ~refused)]
-        is_lost = ~(jnp.abs(self.stepped.log_normaliser) < 1)  # Then the other faults would mislead.
-        return [(_UNRESOLVED, is_lost[None].ravel()), *super().findings(blend), *own]
-
-    def _comparisons(self, blend: Blend) -> Iterator[tuple[Array, Array, Array]]:
-        """Each value on the fine nodes, its difference from that on the coarse ones, and its natural unit."""
-        owner, both = self.owner, (self, self._coarse)
-        moments = {"before": [one.before for one in both], "after": [one.after(blend) for one in both]}
-
-        def compared(compute: Callable[[Any], Array], counts: Any = True) -> tuple[Array, Array, Array]:
-            fine, coarse = (jnp.where(counts, compute(one), 0) for one in both)
-            return fine, fine - coarse, jnp.maximum(jnp.abs(fine), 1)
-
-        queries = {Query("log_evidence", ("belief",)), Query("divergence", ("posterior", "belief"))}
-        for query in sorted(queries | self._needs.queries, key=str):
-            match query.name, *query.about:
-                case "log_evidence", under:
-                    yield compared(lambda one, under=under: one.log_evidence(under))
-                case "divergence", *pair:
-                    first, second = ((DENSITIES | {"next": blend})[name] for name in pair)
-                    counts = self.trial.observed & ~(self.improper & ("scaled_likelihood" in pair))
-                    yield compared(lambda one, pair=(first, second): one.divergence(*pair), counts)
-                case "bounded_step", _:
-                    for two in ((BELIEF, SCALED_LIKELIHOOD), (SCALED_LIKELIHOOD, BELIEF)):
-                        yield compared(lambda one, two=two: one.divergence(*two))
-                case "entropy", moment:
-                    yield compared(lambda one, moment=moment: owner.entropy(moments[moment][one is not self]))
-                case (name, _, site, statistic) if name == LOCAL and statistic != "mode":
-                    yield compared(
-                        lambda one, site=site: one.local_summary(site, "probabilities"), self.trial.observed
-                    )
-                case "summary", moment, site, statistic:
-                    yield self._summaries(moments[moment], site, statistic)
-                case ("postdictive",):
-                    yield compared(lambda one: Predictives.of(one, blend).divergence(), self.trial.observed)
-                case ("prediction" | "prediction_error" | "prediction_change" as name,):
-                    under = blend if name == "prediction_change" else BELIEF
-                    fine, coarse = (one.prediction(under) for one in both)
-                    spread = integral(
-                        times(self.density(under).mass, jnp.abs(self.means - fine[..., None, None, :]))
-                    )
-                    yield fine, self._gap(fine, coarse), spread + 1e-6 * jnp.abs(fine)
-
-    def _summaries(
-        self, beliefs: list[NodeBelief], site: str, statistic: Statistic
-    ) -> tuple[Array, Array, Array]:
-        owner = self.owner
-        fine, coarse = (owner.summary(belief, site, statistic) for belief in beliefs)
-        (latent,) = (latent for latent in self.space.sites if latent.name == site)
-        gap, sd = fine - coarse, owner.summary(beliefs[0], site, "sd")
-        scale = jnp.where(jnp.isfinite(sd), sd, 1 + jnp.abs(fine))
-        if (slot := density_of(latent).get("period")) is not None:
-            period = owner.settings.model.value(slot)
-            return fine, jnp.where(jnp.isfinite(sd), wrapped(gap, period, -period / 2), 0), scale
-        return fine, gap, jnp.ones(1) if latent.is_discrete else scale

@@ -1,12 +1,12 @@
 """A belief as values on nodes, with one trial's likelihood. Every quantity is a sum over the nodes."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from surprise_ppl.engines.interface import (
@@ -19,9 +19,10 @@ from surprise_ppl.engines.interface import (
     Statistic,
 )
 from surprise_ppl.engines.nodes.history import Regimes, Shares, Steps
-from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out
+from surprise_ppl.engines.nodes.space import Space, choices_of, density_of, floored, is_ruled_out
+from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Fault, Finding, Trial
-from surprise_ppl.numerics.arrays import linear_combination, one_hot, select, total
+from surprise_ppl.numerics.arrays import cheap_total, linear_combination, one_hot, select, total
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.numerics.special import divergence_terms
 
@@ -101,6 +102,28 @@ def times(mass: Array, values: Array) -> Array:
 def root(variance: Array) -> Array:
     """The square root, with a finite slope at 0."""
     return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def marginal(mass: Array, sites: Sequence[Site], site: Site) -> Array:
+    """A site's probabilities, as (*shape, choices, last), from masses on the sites' joint values."""
+    choices, start = choices_of(sites), len(choices_of(sites[: sites.index(site)]))
+    parts = []
+    for at in range(start, start + math.prod(site.shape)):
+        part = mass.reshape(math.prod(choices[:at]), choices[at], -1, mass.shape[-1])
+        parts.append(cheap_total(cheap_total(part).swapaxes(0, 1)))
+    return jnp.stack(parts).reshape(*site.shape, *parts[0].shape)
+
+
+def discrete_summary(trial: Trial, site: Site, probabilities: Array, statistic: Statistic) -> Array:
+    if statistic == "probabilities":
+        return probabilities
+    values = trial.model.value(density_of(site)["values"]).astype(float)
+    if statistic == "mode":
+        return values[0] + probabilities.argmax(axis=-2)  # The values are consecutive.
+    mean = cheap_total(jnp.moveaxis(probabilities * values, -2, 0))
+    if statistic == "mean":
+        return mean
+    return root(cheap_total(jnp.moveaxis(probabilities * (values - mean[..., None, :]) ** 2, -2, 0)))
 
 
 def rim_tolerance(like: Array) -> float:
@@ -297,14 +320,8 @@ class NodeConditioning:
 
     def local_summary(self, site: str, statistic: Statistic) -> Array:
         (local,) = (local for local in self.space.locals if local.name == site)
-        values = self.trial.model.value(density_of(local)["values"]).astype(float)
         of_cases = integral(self.density(POSTERIOR).mass * self.case_shares)
-        is_value = self.space.case_indices[site][..., None] == np.arange(len(values))
-        probabilities = jnp.tensordot(is_value.astype(float), of_cases, (0, 0))
-        mean = (probabilities * values).sum(axis=-2)
-        variance = (probabilities * (values - mean[..., None, :]) ** 2).sum(axis=-2)
-        mode = values[probabilities.argmax(axis=-2), 0]
-        return {"probabilities": probabilities, "mean": mean, "sd": root(variance), "mode": mode}[statistic]
+        return discrete_summary(self.trial, local, marginal(of_cases, self.space.locals, local), statistic)
 
     def _circle(self) -> tuple[Array, Array] | None:
         density = density_of(self._site)

@@ -5,7 +5,7 @@ filter has one sequence, and its points come in islands. Either way the last axi
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,43 +22,33 @@ from surprise_ppl.engines.nodes.conditioning import (
     Nodes,
     Weighted,
     circular_moments,
+    discrete_summary,
     integral,
-    root,
+    marginal,
     times,
     weighted,
 )
-from surprise_ppl.engines.nodes.space import Space, density_of, floored, is_ruled_out, log_zero
+from surprise_ppl.engines.nodes.space import (
+    Points,
+    Space,
+    choices_of,
+    count_of,
+    density_of,
+    floored,
+    is_ruled_out,
+    joint_values,
+    log_zero,
+)
 from surprise_ppl.model.distributions import VALUE
 from surprise_ppl.model.graph import apply_at_zero
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Fault, Finding, Trial
 from surprise_ppl.numerics.arrays import anywhere, cheap_total
 
-type Points = Mapping[str, Array]  # Each site's coordinates, with the points on a first axis.
 type Read = Callable[..., list[Any]]  # It gives the values of slots.
 
 _FEW_CLASSES = 8  # Selecting among so few vectorises, and gathering does not.
 _UNDEFINED = Fault("The model's density is NaN or infinite for a value of the latents that the belief allows")
-
-
-def choices_of(sites: Iterable[Site]) -> list[int]:
-    """How many values each element of these discrete sites takes."""
-    return [density_of(site).choices for site in sites for _ in range(math.prod(site.shape))]
-
-
-def joint_values(sites: Sequence[Site], points: Points | None = None) -> Points:
-    """Every joint value of these discrete sites. For each, any other `points` come in turn."""
-    choices, count = choices_of(sites), count_of(points or {})
-    indices = jnp.indices((*choices, count), float).reshape(len(choices) + 1, -1)
-    found = {name: jnp.concatenate([one] * math.prod(choices)) for name, one in (points or {}).items()}
-    for site in sites:
-        own, indices = indices[: math.prod(site.shape)], indices[math.prod(site.shape) :]
-        found[site.name] = own.T.reshape(-1, *site.shape)
-    return found
-
-
-def count_of(points: Points) -> int:
-    return next((len(one) for one in points.values()), 1)
 
 
 def at_points[Result](trial: Trial, points: Points, compute: Callable[[Read], Result]) -> Result:
@@ -114,28 +104,6 @@ def violations(trial: Trial, sites: Iterable[Site], points: Points) -> list[Find
                 fault = Fault(f"The {part} of {site.described} must be {requirement}, whatever the latents")
                 found.append((fault, anywhere(broken & (trial.weight(site) != 0))))
     return found
-
-
-def marginal(mass: Array, sites: Sequence[Site], site: Site) -> Array:
-    """A site's probabilities, as (*shape, choices, last), from masses on the sites' joint values."""
-    choices, start = choices_of(sites), len(choices_of(sites[: sites.index(site)]))
-    parts = []
-    for at in range(start, start + math.prod(site.shape)):
-        part = mass.reshape(math.prod(choices[:at]), choices[at], -1, mass.shape[-1])
-        parts.append(cheap_total(cheap_total(part).swapaxes(0, 1)))
-    return jnp.stack(parts).reshape(*site.shape, *parts[0].shape)
-
-
-def discrete_summary(trial: Trial, site: Site, probabilities: Array, statistic: Statistic) -> Array:
-    if statistic == "probabilities":
-        return probabilities
-    values = trial.model.value(density_of(site)["values"]).astype(float)
-    if statistic == "mode":
-        return values[0] + probabilities.argmax(axis=-2)  # The values are consecutive.
-    mean = cheap_total(jnp.moveaxis(probabilities * values, -2, 0))
-    if statistic == "mean":
-        return mean
-    return root(cheap_total(jnp.moveaxis(probabilities * (values - mean[..., None, :]) ** 2, -2, 0)))
 
 
 def plain_nodes(log_prior: Any) -> Nodes:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
@@ -19,6 +18,8 @@ from surprise_ppl.model.program import Program
 from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import Trial
 from surprise_ppl.numerics.arrays import total
+
+type Points = Mapping[str, Array]  # Each site's coordinates, with the points on a first axis.
 
 _MOST_CASES = 1024
 
@@ -42,6 +43,26 @@ def floored(log_density: Array) -> Array:
     return jnp.where(
         jnp.isfinite(log_density) & ~is_ruled_out(log_density), log_density, log_zero(log_density)
     )
+
+
+def choices_of(sites: Iterable[Site]) -> list[int]:
+    """How many values each element of these discrete sites takes."""
+    return [density_of(site).choices for site in sites for _ in range(math.prod(site.shape))]
+
+
+def joint_values(sites: Sequence[Site], points: Points | None = None) -> Points:
+    """Every joint value of these discrete sites. For each, any other `points` come in turn."""
+    choices, count = choices_of(sites), count_of(points or {})
+    indices = jnp.indices((*choices, count), float).reshape(len(choices) + 1, -1)
+    found = {name: jnp.concatenate([one] * math.prod(choices)) for name, one in (points or {}).items()}
+    for site in sites:
+        own, indices = indices[: math.prod(site.shape)], indices[math.prod(site.shape) :]
+        found[site.name] = own.T.reshape(-1, *site.shape)
+    return found
+
+
+def count_of(points: Points) -> int:
+    return next((len(one) for one in points.values()), 1)
 
 
 def local_obstacle(program: Program) -> str | None:
@@ -89,15 +110,7 @@ class Space:
 
     @property
     def cases(self) -> int:
-        return math.prod(density_of(site).choices ** math.prod(site.shape) for site in self.locals)
-
-    @cached_property
-    def case_indices(self) -> dict[str, np.ndarray]:
-        """For each local, the index of its value in each case, as (cases, *its shape)."""
-        sizes = [math.prod(site.shape) for site in self.locals]
-        choices = np.repeat([density_of(site).choices for site in self.locals], sizes)
-        parts = np.split(np.indices(choices, float).reshape(len(choices), -1), np.cumsum(sizes)[:-1])
-        return {s.name: part.T.reshape(-1, *s.shape) for s, part in zip(self.locals, parts, strict=True)}
+        return math.prod(choices_of(self.locals))
 
     @property
     def prior_is_normalised(self) -> bool:
@@ -140,7 +153,7 @@ class Space:
             def given(case: Mapping[str, Any]) -> list[Any]:
                 return self.program.graph.evaluate(slots, known, {**self._latents(point, hypothesis), **case})
 
-            return jax.vmap(given)(self.case_indices) if by_case else given({})
+            return jax.vmap(given)(joint_values(self.locals)) if by_case else given({})
 
         return read
 

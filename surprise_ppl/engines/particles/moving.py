@@ -30,22 +30,25 @@ from surprise_ppl.engines.interface import (
     step_local_refusal,
     uses_scaled_likelihood,
 )
-from surprise_ppl.engines.nodes.conditioning import PRIOR_POSTERIOR, circular_moments, integral, times
+from surprise_ppl.engines.nodes.conditioning import (
+    PRIOR_POSTERIOR,
+    circular_moments,
+    discrete_summary,
+    integral,
+    root,
+    times,
+)
 from surprise_ppl.engines.nodes.filtering import NodeEngine
 from surprise_ppl.engines.nodes.points import (
     PointConditioning,
-    Points,
     at_points,
-    choices_of,
-    discrete_summary,
     log_density,
     log_elements,
     log_of,
     normalised,
-    root,
     violations,
 )
-from surprise_ppl.engines.nodes.space import Space, density_of, floored, log_zero
+from surprise_ppl.engines.nodes.space import Points, Space, choices_of, density_of, floored, log_zero
 from surprise_ppl.engines.particles.importance import ISLANDS, Particles
 from surprise_ppl.model.distributions import SEED
 from surprise_ppl.model.functions import Query
