@@ -5,7 +5,7 @@ gives the results. Their difference holds the errors of all trials so far, and m
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from surprise_ppl.engines.grid.lines import LOWEST, Line
 from surprise_ppl.engines.interface import (
     BELIEF,
     DENSITIES,
-    LOCAL,
     POSTERIOR,
     SCALED_LIKELIHOOD,
     Blend,
@@ -178,7 +177,7 @@ class CheckedConditioning(MovingConditioning):
         size = jnp.minimum(integral(jnp.abs(integrand)), 1)
         return rim_share(self.nodes, integrand) * size > self._tolerance / 4
 
-    def next_belief(self, blend: Blend) -> MovingBelief:
+    def next_belief(self, blend: Blend) -> MovingBelief:  # type: ignore[override]
         coarse, fine = (one.mesh.held(one.after(blend).log_density) for one in (self._coarse, self))
         return MovingBelief(self._knots, lax.stop_gradient(coarse), fine)
 
@@ -201,33 +200,34 @@ class CheckedConditioning(MovingConditioning):
         owner, both = self.owner, (self, self._coarse)
         moments = {"before": [one.before for one in both], "after": [one.after(blend) for one in both]}
 
-        def compared(compute: Callable[[Any], Array], counts: Any = True) -> tuple[Array, Array, Array]:
-            fine, coarse = (jnp.where(counts, compute(one), 0) for one in both)
+        def compared(values: Iterable[Array], counts: Any = True) -> tuple[Array, Array, Array]:
+            fine, coarse = (jnp.where(counts, value, 0) for value in values)
             return fine, fine - coarse, jnp.maximum(jnp.abs(fine), 1)
 
         queries = {Query("log_evidence", ("belief",)), Query("divergence", ("posterior", "belief"))}
+        if self._needs.asks("bounded_step"):
+            queries |= {Query("divergence", ("belief", "scaled_likelihood")[::order]) for order in (1, -1)}
         for query in sorted(queries | self._needs.queries, key=str):
-            match query.name, *query.about:
-                case "log_evidence", under:
-                    yield compared(lambda one, under=under: one.log_evidence(under))
-                case "divergence", *pair:
-                    first, second = ((DENSITIES | {"next": blend})[name] for name in pair)
-                    counts = self.trial.observed & ~(self.improper & ("scaled_likelihood" in pair))
-                    yield compared(lambda one, pair=(first, second): one.divergence(*pair), counts)
-                case "bounded_step", _:
-                    for two in ((BELIEF, SCALED_LIKELIHOOD), (SCALED_LIKELIHOOD, BELIEF)):
-                        yield compared(lambda one, two=two: one.divergence(*two))
-                case "entropy", moment:
-                    yield compared(lambda one, moment=moment: owner.entropy(moments[moment][one is not self]))
-                case (name, _, site, statistic) if name == LOCAL and statistic != "mode":
+            name, about = query
+            match name:
+                case "log_evidence":
+                    yield compared(one.log_evidence(*about) for one in both)
+                case "divergence":
+                    pair = [(DENSITIES | {"next": blend})[density] for density in about]
+                    counts = self.trial.observed & ~(self.improper & ("scaled_likelihood" in about))
+                    yield compared((one.divergence(*pair) for one in both), counts)
+                case "entropy":
+                    yield compared(map(owner.entropy, moments[about[0]]))
+                case "local":
+                    found = (one.local_summary(about[1], "probabilities") for one in both)
+                    yield compared(found, self.trial.observed)
+                case "summary":
+                    yield self._summaries(moments[about[0]], *about[1:])
+                case "postdictive":
                     yield compared(
-                        lambda one, site=site: one.local_summary(site, "probabilities"), self.trial.observed
+                        (Predictives.of(one, blend).divergence() for one in both), self.trial.observed
                     )
-                case "summary", moment, site, statistic:
-                    yield self._summaries(moments[moment], site, statistic)
-                case ("postdictive",):
-                    yield compared(lambda one: Predictives.of(one, blend).divergence(), self.trial.observed)
-                case ("prediction" | "prediction_error" | "prediction_change" as name,):
+                case "prediction" | "prediction_error" | "prediction_change":
                     under = blend if name == "prediction_change" else BELIEF
                     fine, coarse = (one.prediction(under) for one in both)
                     spread = integral(

@@ -203,7 +203,7 @@ def placed(
     """For each continuous axis, better knots, and whether its present nodes will do.
 
     `densities` are logs in the grid's coordinates, stacked, with the belief and the posterior first. The
-    log `likelihood`, if given, is resolved even far from them. `hidden` marks the nodes beside an unseen peak.
+    log `likelihood`, if given, is resolved even far from them. `hidden` marks nodes beside an unseen peak.
     """
     every, continuous = range(1, densities.ndim), [line for line in lines if line.kind != "discrete"]
     densities = jnp.maximum(densities - densities.max(tuple(every), keepdims=True), LOWEST)

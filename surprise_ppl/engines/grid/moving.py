@@ -285,9 +285,7 @@ class MovingFilter(NodeFilter):
             )
             # The trapezoid rule is within 10⁻⁶ on an sd of 0.85 cells, and within 10⁻¹³ on one of 1.25.
             resolved = min(0.12 * self.size**0.5, 1.25)
-            return gaussian_step(
-                old, values, new, *(zero + part for part in (slope, shift, sum(scale))), resolved
-            )
+            return gaussian_step(old, values, new, zero + slope, zero + shift, sum(scale, zero), resolved)
 
         def moved() -> Array:
             order = max(5, len(old.nodes) // (24 if self._is_a_line else 12))
@@ -322,7 +320,7 @@ class MovingFilter(NodeFilter):
         )
 
     @property
-    def prior(self) -> MovingBelief:
+    def prior(self) -> MovingBelief:  # type: ignore[override]
         def assess(mesh: Tensor) -> tuple[None, Any]:
             density = mesh.held(mesh.nodes.log_prior)
             return None, placed(
@@ -352,13 +350,13 @@ class MovingFilter(NodeFilter):
     def resumed(self, leaves: Sequence[Array]) -> None:
         return None
 
-    def predict(self, belief: MovingBelief, forgetting: Forgetting, trial: Trial) -> _Pending:
+    def predict(self, belief: MovingBelief, forgetting: Forgetting, trial: Trial) -> _Pending:  # type: ignore[override]
         return _Pending(belief, forgetting)
 
-    def condition_on(self, pending: _Pending, trial: Trial, learn: Learn) -> CheckedConditioning:
+    def condition_on(self, pending: _Pending, trial: Trial, learn: Learn) -> CheckedConditioning:  # type: ignore[override]
         (belief, forgetting), frozen, frozen_trial = pending, self._frozen(), trial.frozen()
-        constant = Forgetting(
-            *(lax.stop_gradient(one) if isinstance(one, Array) else one for one in forgetting)
+        constant = jax.tree.map(
+            lambda one: lax.stop_gradient(one) if isinstance(one, Array) else one, forgetting
         )
         old, source, learn = self._lines(belief.knots, False), *lax.stop_gradient((belief.coarse, learn))
 

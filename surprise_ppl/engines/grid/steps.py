@@ -125,7 +125,7 @@ def _kernel_peak(old: Line, kernel: Kernel, same: Array, best: Array) -> tuple[A
     """The last value from which each new one is likeliest, and that peak's width, by halving the stride."""
     starts = lax.stop_gradient(jnp.stack([same, best]))
     heights = kernel(starts)
-    start = jnp.where(heights[0] >= heights[1], *starts)
+    start = jnp.where(heights[0] >= heights[1], starts[0], starts[1])
     stride = old.width_of(old.cell_of(old.within(start)))
 
     def halve(found: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -141,7 +141,8 @@ def _kernel_peak(old: Line, kernel: Kernel, same: Array, best: Array) -> tuple[A
         *_, width, share = found
         return (share > _NARROWEST) & (stride * share > 0.05 * width).any()
 
-    centre, _, width, _ = lax.while_loop(goes_on, halve, (start, heights.max(axis=0), stride, jnp.ones(())))
+    first: tuple[Array, ...] = start, heights.max(axis=0), stride, jnp.ones(())
+    centre, _, width, _ = lax.while_loop(goes_on, halve, first)
     return centre, width
 
 

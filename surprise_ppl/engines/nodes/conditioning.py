@@ -334,7 +334,7 @@ class NodeConditioning:
         if circle := self._circle():
             (angles, shares), (resultants, _) = self._by_case("mean"), self._by_case("resultant")
             weights = times(mass * shares, resultants)  # The cases count as further rows of nodes.
-            return circular_moments(*(jnp.concatenate(part, -3) for part in (weights, angles)), *circle)[0]
+            return circular_moments(jnp.concatenate(weights, -3), jnp.concatenate(angles, -3), *circle)[0]
         return expectation(self.nodes, mass, self.means)
 
     def outcome(self) -> Array:
