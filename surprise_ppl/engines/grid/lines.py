@@ -133,9 +133,17 @@ class Pieces(NamedTuple):
         slopes, bends, _ = _parabolas(values, line.gaps)
         terms[2:] = [jnp.where(smooth, terms[2], bends), *(jnp.where(smooth, one, 0) for one in terms[3:])]
 
+        # No row falls more slowly than the highest does, or a row that still rises would never end.
+        highest = _parabolas(values.reshape(-1, count).max(axis=0), line.gaps)
+
         def beyond(end: int, outwards: int) -> Array:
-            slope = outwards * slopes[..., end] + bends[..., end] * line.gaps[end]
-            parts = values[..., end], outwards * jnp.minimum(slope, 0), jnp.minimum(bends[..., end], 0)
+            slope = bend = jnp.zeros(values.shape[:-1])
+            for own_slopes, own_bends in ((slopes, bends), highest[:2]):
+                slope = jnp.minimum(
+                    slope, outwards * own_slopes[..., end] + own_bends[..., end] * line.gaps[end]
+                )
+                bend = jnp.minimum(bend, own_bends[..., end])
+            parts = values[..., end], outwards * slope, bend
             return jnp.stack([*parts, *[jnp.zeros_like(slope)] * (_STENCIL - 3)])[..., None]
 
         return cls(
@@ -188,6 +196,7 @@ class Resolution(NamedTuple):
     enough: float  # Cells this share of a density's own scale are left as they are.
     depth: float  # The line covers each density until it is this many nats below its peak.
     near: float  # It covers this many of the belief's widths, however low the belief is there.
+    moments: int  # It covers the densities' moments up to this order.
     far: float  # It follows a heavy tail for this many widths.
 
 
@@ -211,8 +220,8 @@ def placed(
     def profile(values: Array, axis: int) -> Array:
         return values.max(tuple(other for other in every if other != axis), keepdims=True)
 
-    # Far from its peak, a density counts for more: in its mass, and more again in its variance.
-    for_mass, for_variance, frames = jnp.zeros(()), jnp.zeros(()), []
+    # Far from its peak, a density counts for more: in its mass, and more again in its moments.
+    for_mass, for_moments, frames = jnp.zeros(()), jnp.zeros(()), []
     for axis, line in enumerate(continuous, start=1):
         heights, shape = profile(densities, axis), [-1 if other == axis else 1 for other in every]
         centre = line.nodes[heights.argmax(axis, keepdims=True)]
@@ -220,7 +229,9 @@ def placed(
         nodes = line.nodes.reshape(shape)
         stretch = jnp.log1p(line.distance(nodes, centre) / width)
         for_mass += stretch
-        for_variance += jnp.maximum(3 * stretch, 2 * (nodes - centre) * (line.kind == "half"))
+        for_moments += jnp.maximum(
+            (1 + wanted.moments) * stretch, wanted.moments * (nodes - centre) * (line.kind == "half")
+        )
         frames.append((centre.reshape(-1, 1), width.reshape(-1, 1)))
 
     found = []
@@ -236,11 +247,11 @@ def placed(
             rates = jnp.maximum(rates, jnp.minimum(rivals, 1 / (_NARROWEST * width.min())))
         beside = rows(hidden[None]).any(axis=(0, 1))
         rates = jnp.maximum(rates, (beside[1:] | beside[:-1]) * 2 * _ZOOM / line.gaps)
-        heights = profile(densities + for_variance, axis).reshape(len(densities), -1)
+        heights = profile(densities + for_moments, axis).reshape(len(densities), -1)
         low, high, covered = _ends(line, heights, centre, width, wanted)
         knots, share = _spread(line, rates, low, high, wanted.growth)
         coarseness = (rates * line.gaps).max()
-        found.append((knots, covered & (coarseness <= jnp.maximum(wanted.enough, 1.5 * share))))
+        found.append((knots, covered & (coarseness <= jnp.maximum(wanted.enough, 1.3 * share))))
     return found
 
 
@@ -285,12 +296,12 @@ def _ends(line: Line, heights: Array, centre: Array, width: Array, wanted: Resol
     lengths = jnp.where(tops > -2, nodes[-1] - nodes[0], away[:, ends]) * (0.3 + 30 * jnp.exp(tops / 4))
     lengths = jnp.where(tops > -wanted.depth, lengths, 0).max(axis=0)
     lengths = jnp.maximum(lengths, 2 * wanted.near * width[0] - away[0, ends])
-    inner = line.at(jnp.stack([needed.argmax() - 2, len(nodes) + 1 - needed[::-1].argmax()]))
+    inner = line.at(jnp.stack([needed.argmax() - 1, len(nodes) - needed[::-1].argmax()]))
     found = jnp.where(short.any(), nodes[ends] + short * outwards * lengths, inner).clip(-limit, limit)
     return found[0], found[1], ~short.any()
 
 
-def _spread(line: Line, rates: Array, low: Array, high: Array, growth: float) -> tuple[Array, Array]:
+def _spread(line: Line, rates: Array, low: Array, high: Array, least_growth: float) -> tuple[Array, Array]:
     """Knots whose spacing is the same share of the local scale everywhere, and that share."""
     nodes, count = line.nodes, len(line.nodes)
     before, after = (low - nodes[0]).clip(max=0), (high - nodes[-1]).clip(min=0)
@@ -298,6 +309,10 @@ def _spread(line: Line, rates: Array, low: Array, high: Array, growth: float) ->
     edges = jnp.concatenate(points).clip(low, high)
     apart = jnp.minimum(line.distance(edges, nodes[1:, None]), line.distance(edges, nodes[:-1, None]))
     widest = _WIDEST_LOGIT if line.kind == "bounded" else high - low
+
+    # Cells widen faster where the tails would otherwise take nearly all the nodes.
+    sides = jnp.abs(jnp.stack([low, high]) - nodes[rates.argmax()])
+    growth = jnp.maximum(least_growth, jnp.log1p(sides * rates.max()).sum() / (0.75 * count))
 
     def counted(log_share: Array) -> Array:
         spacing = jnp.maximum(jnp.exp(log_share) / rates, line.gaps / _ZOOM)

@@ -52,8 +52,8 @@ from surprise_ppl.numerics.arrays import held
 
 # By the number of continuous axes: the coarse nodes on an axis that the likelihood reads, the factor by which
 # a stronger engine has more, and the most that it may have.
-_NODES, _GROWTH, _MOST_NODES = {1: 192, 2: 52, 3: 44}, {1: 2, 2: 1.7, 3: 1.5}, {1: 1536, 2: 270, 3: 72}
-_UNREAD_SHARE = 0.35  # An axis that only sets another's step is learnt slowly, and needs fewer nodes.
+_NODES, _GROWTH, _MOST_NODES = {1: 192, 2: 48, 3: 40}, {1: 2, 2: 1.7, 3: 1.5}, {1: 1536, 2: 270, 3: 60}
+_UNREAD_SHARE = 0.42  # An axis that only sets another's step is learnt slowly, and needs fewer nodes.
 _MOST_HYPOTHESES = 32
 _MOST_ROUNDS = 24
 _PROBES = np.array([-1.0, 1.0])[:, None] * 2.0 ** np.arange(100)
@@ -191,8 +191,10 @@ class MovingFilter(NodeFilter):
     @property
     def _resolution(self) -> Resolution:
         if self._is_a_line:
-            return Resolution(58 / self.size, 23 / self.size, depth=24, near=2500, far=1e8)
-        return Resolution(min(24 / self.size, 0.5), 44 / self.size, 18 * max(self.size / 52, 1), 0, 1e30)
+            return Resolution(58 / self.size, 23 / self.size, depth=24, near=2500, moments=2, far=1e8)
+        moments = 1 + (self.needs.asks("summary") or self.needs.scaled_likelihood)
+        depth = 18 * max(self.size / 48, 1) ** 0.5
+        return Resolution(min(22 / self.size, 0.5), 40 / self.size, depth, 0, moments, 1e30)
 
     def _lines(self, knots: Sequence[Array], fine: bool) -> list[Line]:
         continuous = [Line.of(one, kind, fine) for one, kind in zip(knots, self._kinds_of_axes, strict=False)]
