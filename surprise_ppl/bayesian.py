@@ -14,14 +14,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
-from surprise_ppl.engines import predictive
 from surprise_ppl.engines.choice import EngineChoice, choose_engine
 from surprise_ppl.engines.interface import (
-    BELIEF,
-    DENSITIES,
     LEAK,
     LEARN,
     LOCAL,
@@ -40,20 +36,17 @@ from surprise_ppl.engines.interface import (
 )
 from surprise_ppl.errors import InputError
 from surprise_ppl.learner import address, is_built_in, with_parameters
-from surprise_ppl.measures import PARAMETER, Beliefs, Namespace, available_measures, statistics_of
+from surprise_ppl.measures import Beliefs, Namespace, available_measures, statistics_of
 from surprise_ppl.model.functions import (
-    ARGUMENT,
     Ask,
     Function,
     Query,
     Value,
     conformed,
-    real,
     trace_function,
     with_state_types,
 )
 from surprise_ppl.model.program import Program
-from surprise_ppl.model.sites import Site
 from surprise_ppl.model.trial import ONLY_OBSERVATION, Fault, Finding, Trial
 from surprise_ppl.numerics.arrays import held, select
 from surprise_ppl.plan import (
@@ -72,14 +65,18 @@ from surprise_ppl.plan import (
     absent_while_moving,
     named_functions,
 )
+from surprise_ppl.queries import (
+    OF_OUTCOME,
+    STATE,
+    Answers,
+    answer_type,
+    depends_on_rule,
+    is_for_engine,
+    obstacle,
+    site_named,
+)
 from surprise_ppl.rules import Rule, require_components
-from surprise_ppl.smile import bounded_step
 
-STATE = Query("state")
-_POWERS = {f"{factor}_power": factor for factor in Blend._fields}
-_OF_OUTCOME = ("prediction", "prediction_error", "prediction_change", "counted")  # These have its shape.
-_AFTER_LEARNING = ("postdictive", "gamma", "prediction_change", "retention_power", SAMPLE_SIZE, *_POWERS)
-_ALWAYS_DEFINED = ("summary", "entropy", "retention_power", SAMPLE_SIZE)
 _ROUNDING = 1e-9
 _BLEND = (
     "The powers of a Blend must be finite and 0 or more, and those of the belief, the prior and the "
@@ -113,28 +110,23 @@ class TracedRule:
     def queries(self) -> frozenset[Query]:
         """What it asks of the engine, and how it moves the belief."""
         (retention, hazard, components), blend = self.steps.result[:2]
-        asked = [one for one in self.steps.all_queries if _is_for_engine(one)]
+        asked = [one for one in self.steps.all_queries if is_for_engine(one)]
         asked.append(Query(LEARN, tuple(None if isinstance(power, Value) else power for power in blend)))
         asked += [Query(LEAK)] * (not is_constant(retention, 1))
         asked += [Query(MIX, (components,))] * (not is_constant(hazard, 0))
         return frozenset(asked)
 
 
-def _is_for_engine(query: Query) -> bool:
-    return query.name not in (ARGUMENT, PARAMETER, STATE.name)
-
-
 def _trace_rule(rule: Rule, program: Program, names: Namespace) -> TracedRule:
     name = type(rule).__name__
 
     def type_of(query: Query) -> Any:
-        of_next = query.name == "divergence" and "next" in query.about
-        if of_next or query.name in _AFTER_LEARNING or query.about[:1] == ("after",):
+        if depends_on_rule(query):
             raise InputError(
                 f"The rule {name} reads an output that depends on what the rule does. It can read the "
                 "surprises, the prediction and its errors, and summaries that end in `_before`."
             )
-        return _type_of(program, query)
+        return answer_type(program, query)
 
     def traced(ask: Ask) -> Rule:
         return with_parameters(rule, {one: names.parameter(ask, one) for one in names.parameters})
@@ -189,35 +181,6 @@ def _checked(name: str, forgetting: Any, learnt: Any, has_state: bool) -> _Learn
     )
 
 
-def _type_of(program: Program, query: Query) -> Any:
-    """The shape and type of an answer for one sequence. It raises if no engine could answer."""
-    site = program.observed[0]
-    if query.name in _OF_OUTCOME:
-        shape = site.shape
-        if site.density and (mean := site.density.get("mean")) is not None:
-            shape = program.graph.shape(mean)
-        elif site.kind in (dist.CategoricalProbs, dist.CategoricalLogits):
-            shape = program.graph.shape(site.parameters[0][1])
-        return jax.ShapeDtypeStruct(shape, bool) if query.name == "counted" else real(*shape)
-    if query.name in ("summary", LOCAL):
-        latent = _site(program, query.about[1])
-        choices = [latent.density.choices] if latent.density and query.about[2] == "probabilities" else []
-        return real(*latent.shape, *choices)
-    return (real(), real()) if query.name == "bounded_step" else real()
-
-
-def _site(program: Program, name: str) -> Site:
-    return next(site for site in program.sites if site.name == name)
-
-
-def _obstacle(program: Program, query: Query) -> str | None:
-    """Why the model has no answer to this query, on any engine."""
-    if query.name == "log_probability":
-        dense = [site for site in program.observed if not (site.outcomes and site.outcomes.are_discrete)]
-        return f"site {dense[0].name!r} has a density, not a probability. Use shannon" if dense else None
-    return predictive.obstacle(program) if query.name == "postdictive" else None
-
-
 # The package's own functions read no global that could change, so their traces can be kept.
 _NO_NAMES = Namespace({}, {}, {})
 
@@ -230,7 +193,7 @@ def _built_in_rule(rule: Rule, shapes: tuple[Any, ...], program: Program) -> Tra
 @functools.lru_cache(maxsize=4096)
 def _built_in_measure(name: str, program: Program, units: str) -> Measure:
     available = available_measures(program.summarised)
-    names = replace(_NO_NAMES, outputs=available, type_of=functools.partial(_type_of, program))
+    names = replace(_NO_NAMES, outputs=available, type_of=functools.partial(answer_type, program))
     return Measure.of(name, available[name], names, units)
 
 
@@ -268,7 +231,7 @@ class BayesianPlan(Plan):
 
         def refusal(engine: Engine, program: Program) -> str | None:
             queries = traced_rule(program).queries
-            reasons = (_obstacle(program, one) or engine.refusal(one) for one in sorted(queries, key=str))
+            reasons = (obstacle(program, one) or engine.refusal(one) for one in sorted(queries, key=str))
             return next(filter(None, reasons), None)
 
         engine, (program, constants) = choose_engine(
@@ -288,7 +251,7 @@ class BayesianPlan(Plan):
             asked[asked.index(name)] = base if base in available else name
         asked = [one for one in asked if one != SAMPLE_SIZE] + [SAMPLE_SIZE] * self.is_sampled
         functions = named_functions(asked, available)
-        names = replace(names, outputs=functions | available, type_of=functools.partial(_type_of, program))
+        names = replace(names, outputs=functions | available, type_of=functools.partial(answer_type, program))
         measures = []
         for name, function in functions.items():
             built_in = function is available.get(name)
@@ -318,12 +281,12 @@ class BayesianPlan(Plan):
         )
 
     def _refusal(self, measure: Measure) -> str | None:
-        for query in filter(_is_for_engine, measure.queries):
+        for query in filter(is_for_engine, measure.queries):
             if query.name == "gamma" and self.rule.steps.result.gamma is None:
                 return f"The rule {self.rule.name} has no output 'gamma'. Try 'learning_rate'."
             if query.name == SAMPLE_SIZE and not self.is_sampled:
                 return f"The {self.engine.name} engine draws no samples, so it has no output {SAMPLE_SIZE!r}."
-            if reason := _obstacle(self.program, query):
+            if reason := obstacle(self.program, query):
                 return f"This model has no output {measure.name!r}: {reason}."
             if reason := self.engine.refusal(query):
                 return f"The {self.engine.name} engine can't give {measure.name!r}: {reason}."
@@ -331,7 +294,7 @@ class BayesianPlan(Plan):
 
     @cached_property
     def needs(self) -> Needs:
-        measured = {query for measure in self.measures for query in measure.queries if _is_for_engine(query)}
+        measured = {query for measure in self.measures for query in measure.queries if is_for_engine(query)}
         must_scale = any(
             map(uses_scaled_likelihood, self.rule.queries | (measured if self.strict else set()))
         )
@@ -402,13 +365,16 @@ class BayesianPlan(Plan):
 
     def axes(self, measure: Measure, event_dims: Mapping[str, tuple[str, ...]]) -> list[Axis]:
         source, count = measure.source, len(measure.shape)
-        if not (count and source and source.name in ("summary", LOCAL, *_OF_OUTCOME)):
+        if not (count and source and source.name in ("summary", LOCAL, *OF_OUTCOME)):
             return super().axes(measure, event_dims)
         outcome, observed = (
             next(name for name in self.outcomes if name in event_dims),
             self.program.observed[0],
         )
-        site, dims = _site(self.program, source.about[1]) if source.about else observed, event_dims[outcome]
+        site, dims = (
+            site_named(self.program, source.about[1]) if source.about else observed,
+            event_dims[outcome],
+        )
         plates = site.plates + (None,) * (count - len(site.plates))
         names = [plate or f"{site.name}_dim_{axis}" for axis, plate in enumerate(plates)]
         if site.observed and self.program.arguments[outcome].shape == site.shape:
@@ -455,77 +421,7 @@ class BayesianPlan(Plan):
         return (found[0], structure.unflatten(leaves[len(leaves) - len(own) :])), found[1][None]
 
 
-class _Answers:
-    """Answers to the queries of a rule and of the measures, on one trial."""
-
-    def __init__(
-        self, parameters: Mapping[str, Array], state: Any, filter_: Filter, conditioning: Any
-    ) -> None:
-        self.parameters, self.state, self.filter, self.conditioning = parameters, state, filter_, conditioning
-        self.after_learning: dict[str, Any] = {}
-        self._known: dict[Query, Any] = {}
-
-    def __call__(self, query: Query, operand: Array | None) -> Any:
-        if operand is not None:
-            step = bounded_step(self.conditioning, operand)
-            return step.likelihood, step.belief
-        if query not in self._known:
-            self._known[query] = self._answer(query)
-        return self._known[query]
-
-    def _answer(self, query: Query) -> Any:
-        conditioning, learnt = self.conditioning, self.after_learning
-        match query.name, *query.about:
-            case "parameter", name:
-                return self.parameters[name]
-            case ("state",):
-                return self.state
-            case "log_evidence" | "log_probability", *under:
-                return conditioning.log_evidence(*under)
-            case "divergence", "next", "belief":
-                return conditioning.shift(learnt["next"])
-            case "divergence", *pair:
-                return conditioning.divergence(*((DENSITIES | learnt)[name] for name in pair))
-            case ("prediction",):
-                return conditioning.prediction(BELIEF)
-            case ("counted",):
-                return self._counted | ~conditioning.trial.observed
-            case ("prediction_error",):
-                return jnp.where(self._counted, conditioning.prediction_error(), 0)
-            case ("prediction_change",):
-                return conditioning.prediction_change(learnt["next"])
-            case ("postdictive",):
-                return self.predictives.divergence()
-            case ("ess",):
-                return conditioning.effective_sample_size(learnt["next"])
-            case "local", _, site, statistic:
-                return conditioning.local_summary(site, statistic)
-            case "summary" | "entropy", moment, *which:
-                belief = learnt["after"] if moment == "after" else conditioning.before
-                return getattr(self.filter, query.name)(belief, *which)
-        return getattr(learnt["next"], _POWERS[query.name]) if query.name in _POWERS else learnt[query.name]
-
-    @cached_property
-    def _counted(self) -> Array:
-        """Which elements of the outcome were observed."""
-        trial = self.conditioning.trial
-        site, axes = trial.program.observed[0], _type_of(trial.program, Query("prediction")).ndim
-        return (trial.weight(site) != 0).reshape(*site.batch_shape, *[1] * (axes - len(site.batch_shape)), -1)
-
-    @cached_property
-    def predictives(self) -> predictive.Predictives:
-        return predictive.Predictives.of(self.conditioning, self.after_learning["next"])
-
-    def undefined(self, query: Query) -> Array:
-        trial = self.conditioning.trial
-        if query.name == "prediction":
-            return trial.unpredictable(trial.program.observed[0])
-        if query.name in _ALWAYS_DEFINED:
-            return jnp.asarray(False)
-        return ~trial.observed | (self.conditioning.improper if uses_scaled_likelihood(query) else False)
-
-
-def _learn(rule: TracedRule, arguments: Mapping[str, Array], answers: _Answers) -> tuple[Blend, Any, Any]:
+def _learn(rule: TracedRule, arguments: Mapping[str, Array], answers: Answers) -> tuple[Blend, Any, Any]:
     blend, gamma, state = rule.steps.evaluate(rule.steps.result[1:], arguments, answers)
     if all(isinstance(power, int | float) for power in blend):
         return POSTERIOR if blend == POSTERIOR else blend, gamma, state
@@ -540,7 +436,7 @@ def _next_blend(
     rule: TracedRule, given: tuple[Any, Any, Any], filter_: Filter, conditioning: Conditioning
 ) -> Blend:
     arguments, parameters, state = given
-    return _learn(rule, arguments, _Answers(parameters, state, filter_, conditioning))[0]
+    return _learn(rule, arguments, Answers(parameters, state, filter_, conditioning))[0]
 
 
 class _Observer:
@@ -558,7 +454,7 @@ class _Observer:
     def _before_outcome(
         self, function: Function, part: Any, state: Any, arguments: Mapping[str, Array]
     ) -> Any:
-        return function.evaluate(part, arguments, _Answers(self._setup.parameters, state, self._filter, None))
+        return function.evaluate(part, arguments, Answers(self._setup.parameters, state, self._filter, None))
 
     def _in_any_island(self, flags: Any) -> Array:
         return jnp.any(flags)[None] if self._plan.is_sampled else jnp.asarray(flags)
@@ -584,7 +480,7 @@ class _Observer:
         trial, rule = predicted.outputs["trial"], plan.rule
         learn = jax.tree_util.Partial(functools.partial(_next_blend, rule), (arguments, parameters, own))
         conditioning = self._filter.condition_on(belief, trial, learn)
-        answers = _Answers(parameters, own, self._filter, conditioning)
+        answers = Answers(parameters, own, self._filter, conditioning)
         blend, gamma, new = _learn(rule, arguments, answers)
         after, failures = conditioning.next_belief(blend), conditioning.findings(blend)
         answers.after_learning = {"next": blend, "after": after, "gamma": gamma, **predicted.outputs}
@@ -603,7 +499,7 @@ class _Observer:
     def _rule_findings(self, arguments: Mapping[str, Array], blend: Blend, observed: Array) -> list[Finding]:
         steps = self._plan.rule.steps
         inputs, names = steps.read(arguments), steps.arguments(steps.result)
-        invalid = abs(blend.belief + blend.prior + blend.reference - 1) > _ROUNDING
+        invalid = jnp.abs(blend.belief + blend.prior + blend.reference - 1) > _ROUNDING
         for power in blend:
             invalid |= (power < 0) | (power == np.inf)
         found = [(Fault(ONLY_OBSERVATION, (name,)), inputs.lacks([name])) for name in names]

@@ -310,6 +310,7 @@ class Request:
         shapes = {name: varying.shape for name, varying in self.parameters.rule.items()}
         outputs, names = outputs or self.outputs, Namespace(offers, shapes, self.parameters.static)
         plan: Plan
+        constants: list[Any]
         if isinstance(self.model, Learner):
             plan, constants = LearnerPlan.of(self.model, names, outputs, self.units, changing), []
         else:

@@ -72,7 +72,7 @@ LOCAL = "local"  # The query for a summary of a local. Like "summary", it ends i
 
 def uses_scaled_likelihood(query: Query) -> bool:
     if query.name == LEARN:
-        return Blend(*query.about).reference != 0
+        return not is_constant(Blend(*query.about).reference, 0)
     return query.name == "bounded_step" or (query.name == "divergence" and "scaled_likelihood" in query.about)
 
 

@@ -57,7 +57,7 @@ class Function:
     """
 
     program: Program  # Its arguments are those that come from the data or from `params`.
-    constants: list[np.ndarray]
+    constants: list[Any]  # They are NumPy arrays.
     inputs: Mapping[Query, tuple[Slot, ...]]
     operands: Mapping[Query, Slot]
     result: Any

@@ -91,7 +91,8 @@ def surprise(
         if isinstance(model, Learner):
             raise InputError("`surprise` needs a NumPyro model. For a learner's outputs, use sp.observe.")
         request = Request.of(model, Bayes(), params, outputs, "conjugate", reference, units)
-        for name in request.outputs or ():
+        asked = request.outputs and tuple(map(str, request.outputs))
+        for name in asked or ():
             if name not in OUTPUTS:
                 raise InputError(f"A batch has no output {name!r}. {suggest(name, OUTPUTS)}")
         now = as_arguments(request, "data", data)
@@ -105,7 +106,7 @@ def surprise(
             before = None if earlier is None else Batch.of(request, "given", earlier, values)
             question = Question(batch, before, chosen, reference)
             name, answers = _choose_answers(question, method)
-            found, omitted = _estimates(question, answers, request.outputs)
+            found, omitted = _estimates(question, answers, asked or None)
             cells.append({output: (estimate.value, estimate.se) for output, estimate in found.items()})
             notes.append(
                 {
@@ -143,7 +144,9 @@ def _labelled(
     request: Request, parameters: Parameters, cells: list[dict[str, tuple[float, float]]]
 ) -> xr.Dataset:
     dims, variables = parameters.dimensions(), {}
-    for name in (name for name in request.outputs or OUTPUTS if any(name in cell for cell in cells)):
+    for name in (
+        name for name in map(str, request.outputs or OUTPUTS) if any(name in cell for cell in cells)
+    ):
         pairs = np.array([cell.get(name, (np.nan, np.nan)) for cell in cells]) * UNITS_PER_NAT[request.units]
         values, errors = pairs.T.reshape(2, *(size for size, _ in dims.values()))
         attrs = {"units": request.units, "formula": description_of(MEASURES[name]).formula}

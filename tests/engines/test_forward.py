@@ -12,7 +12,7 @@ from scipy import stats
 
 import surprise_ppl as sp
 from surprise_ppl.drivers import observe as driver
-from tests.engines.test_kalman import MEASURES, assert_close
+from tests.engines.conjugate.test_kalman import MEASURES, assert_close
 from tests.oracle.filters import DiscreteTrial, Masses, filtered
 
 RULES = {"Bayes": None, "Leaky": 0.8, "Delta": 0.3, "SMiLe": 0.2, "VariationalSMiLe": 0.2, "ChangePoint": 0.1}

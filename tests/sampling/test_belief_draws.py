@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import surprise_ppl as sp
 from surprise_ppl.rules import Bayes, Delta, Leaky, SMiLe, VariationalSMiLe
-from tests.engines.test_kalman import coupled, vector, vector_case
+from tests.engines.conjugate.test_kalman import coupled, vector, vector_case
 from tests.sampling.cases import level
 
 pytestmark = pytest.mark.filterwarnings("error::surprise_ppl.DrawsWarning")

@@ -87,7 +87,7 @@ class Gamma(NamedTuple):
     def mean_inverse_change(
         self, moved: Self, added: Self, dropped: Array | float, scale: Array | float = 1
     ) -> Array:
-        """The same for scale/λ, where the multiple is 1 − `dropped`. It is a placeholder if this one has no mean."""
+        """The same for scale/λ, where the multiple is 1 − `dropped`. It needs this density's mean."""
         mean = jnp.where(self.shape > 1, self.mean_inverse(), 0)
         return where_above(moved.shape, 1, scale * (added.rate - mean * (added.shape - dropped)))
 

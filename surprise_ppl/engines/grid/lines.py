@@ -118,7 +118,7 @@ class Pieces(NamedTuple):
         """The nodes are on the last axis. Past the line's ends the density goes on falling, as a Gaussian."""
         count, periodic, values = len(line.nodes), line.kind == "circle", jnp.maximum(values, LOWEST)
         index = _stencils(count, periodic)
-        offsets = line.at(index) - line.nodes[:-1]
+        offsets = line.at(jnp.asarray(index)) - line.nodes[:-1]
         table = jnp.moveaxis(values[..., index % (count - periodic)], -2, 0)
         spans = offsets.reshape(_STENCIL, *[1] * (values.ndim - 1), -1)
         terms = [jnp.maximum(table[0], table[1])]

@@ -190,7 +190,7 @@ class NodeFilter:
         return self._kinds[1](self.space, self.settings, history, self.negligible_weight)
 
     def _present_replay(self, belief: NodeBelief) -> Replay:
-        replay = self.replay(belief.history)
+        replay: Any = self.replay(belief.history)
         return replace(replay, shares=belief.shares()) if self.needs.mixes else replay
 
     def resumed(self, leaves: Sequence[Array]) -> tuple[NodeBelief, Array] | None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.accuracy.cases import (
+from tests.engines.conjugate.cases import (
     DIVERGENCES,
     crossing,
     draw_case,
@@ -13,8 +13,8 @@ from tests.accuracy.cases import (
     ordinary_parameter,
     output_names,
 )
-from tests.accuracy.problems.base import Scales
-from tests.accuracy.tolerance import as_floats, cost_of_rounding, distance, promised, size
+from tests.engines.conjugate.problems.base import Scales
+from tests.engines.conjugate.tolerance import as_floats, cost_of_rounding, distance, promised, size
 
 # Every likelihood, every family of beliefs under SMiLe, and every rule.
 QUICK = [

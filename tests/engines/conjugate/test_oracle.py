@@ -6,9 +6,9 @@ import mpmath
 import numpy as np
 import pytest
 
-from tests.accuracy.cases import draw_case, generator
-from tests.accuracy.problems import PROBLEMS
-from tests.accuracy.problems.base import Scales
+from tests.engines.conjugate.cases import draw_case, generator
+from tests.engines.conjugate.problems import PROBLEMS
+from tests.engines.conjugate.problems.base import Scales
 from tests.oracle import distributions, learning, likelihoods
 from tests.oracle.arithmetic import exact, identity, mp
 from tests.oracle.distributions import Beta, Dirichlet, Gamma, InverseGamma, Normal, NormalGamma

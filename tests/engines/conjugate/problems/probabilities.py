@@ -5,7 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import surprise_ppl as sp
-from tests.accuracy.problems.base import Case, Problem, log_uniform
+from tests.engines.conjugate.problems.base import Case, Problem, log_uniform
 from tests.oracle import distributions, likelihoods
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.accuracy.cases import observe_cases, output_names
-from tests.accuracy.problems import PROBLEMS
-from tests.accuracy.problems.base import Case
-from tests.accuracy.tolerance import as_floats, distance, promised
+from tests.engines.conjugate.cases import observe_cases, output_names
+from tests.engines.conjugate.problems import PROBLEMS
+from tests.engines.conjugate.problems.base import Case
+from tests.engines.conjugate.tolerance import as_floats, distance, promised
 
 
 def assert_as_promised(name, rule, parameter, reference, *examples):

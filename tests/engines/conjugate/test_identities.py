@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import surprise_ppl as sp
-from tests.accuracy.cases import generator
-from tests.accuracy.problems import PROBLEMS
+from tests.engines.conjugate.cases import generator
+from tests.engines.conjugate.problems import PROBLEMS
 
 
 def test_the_general_solver_gives_the_posters_delta_rule():

@@ -6,8 +6,8 @@ import numpyro
 import numpyro.distributions as dist
 
 import surprise_ppl as sp
-from tests.accuracy.problems.base import Case, Problem, log_uniform
-from tests.accuracy.problems.locations import centre_and_truth
+from tests.engines.conjugate.problems.base import Case, Problem, log_uniform
+from tests.engines.conjugate.problems.locations import centre_and_truth
 from tests.oracle import distributions, likelihoods
 from tests.oracle.arithmetic import exact, identity
 

@@ -7,8 +7,8 @@ import pytest
 import xarray as xr
 
 import surprise_ppl as sp
-from tests.accuracy.problems import PROBLEMS
-from tests.accuracy.problems.base import Case, log_uniform
+from tests.engines.conjugate.problems import PROBLEMS
+from tests.engines.conjugate.problems.base import Case, log_uniform
 
 PARAMETER = {"Bayes": None, "Leaky": "retention", "Delta": "rate", "SMiLe": "m", "VariationalSMiLe": "m"}
 DIVERGENCES = ("bayesian", "bayesian_reverse", "confidence_corrected", "belief_shift")

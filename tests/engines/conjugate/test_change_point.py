@@ -11,11 +11,11 @@ from scipy import stats
 import surprise_ppl as sp
 from surprise_ppl.observers import categorical, gaussian
 from surprise_ppl.rules import ChangePoint, ReducedBayes
-from tests.accuracy.cases import draw_case, generator, observe_cases
-from tests.accuracy.problems import PROBLEMS
-from tests.accuracy.problems.base import Scales
-from tests.accuracy.tolerance import as_floats
 from tests.engines.cases import case
+from tests.engines.conjugate.cases import draw_case, generator, observe_cases
+from tests.engines.conjugate.problems import PROBLEMS
+from tests.engines.conjugate.problems.base import Scales
+from tests.engines.conjugate.tolerance import as_floats
 from tests.oracle.arithmetic import exact
 from tests.oracle.change_points import enumerate_changes
 

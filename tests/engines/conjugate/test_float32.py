@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import surprise_ppl as sp
-from tests.accuracy.cases import (
+from tests.engines.conjugate.cases import (
     DIVERGENCES,
     crossing,
     draw_case,
@@ -17,8 +17,8 @@ from tests.accuracy.cases import (
     ordinary_parameter,
     output_names,
 )
-from tests.accuracy.problems.base import Case, Scales
-from tests.accuracy.tolerance import as_floats, distance, size
+from tests.engines.conjugate.problems.base import Case, Scales
+from tests.engines.conjugate.tolerance import as_floats, distance, size
 
 COUNTS = 100_000
 

@@ -1,7 +1,7 @@
 """Every observer that the accuracy tests cover. A public subclass of `Problem` joins them all."""
 
-from tests.accuracy.problems import locations, locations_and_spreads, probabilities, rates
-from tests.accuracy.problems.base import Problem
+from tests.engines.conjugate.problems import locations, locations_and_spreads, probabilities, rates
+from tests.engines.conjugate.problems.base import Problem
 
 PROBLEMS = {
     name: kind()

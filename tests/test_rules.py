@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import surprise_ppl as sp
-from tests.rules import copies
+from tests import copied_rules as copies
 
 slow = pytest.mark.slow
 NODES, STEP = np.linspace(-30, 30, 6001, retstep=True)

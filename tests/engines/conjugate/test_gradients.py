@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import surprise_ppl as sp
-from tests.accuracy.cases import (
+from tests.engines.conjugate.cases import (
     combination,
     crossing,
     draw_case,
@@ -15,8 +15,8 @@ from tests.accuracy.cases import (
     ordinary_parameter,
     output_names,
 )
-from tests.accuracy.problems import PROBLEMS
-from tests.accuracy.problems.base import Case, Scales
+from tests.engines.conjugate.problems import PROBLEMS
+from tests.engines.conjugate.problems.base import Case, Scales
 from tests.oracle.arithmetic import exact, mp
 
 COMBINATIONS = [
