@@ -82,7 +82,7 @@ def heavy(x=None, scale=1.0):
     [
         ("grid", SMiLe(0.3), 1e-6),
         pytest.param("regimes", ChangePoint(0.1), 1e-6, marks=pytest.mark.slow),
-        ("particles", Bayes(), 0.03),
+        pytest.param("particles", Bayes(), 0.03, marks=pytest.mark.engines),
     ],
 )
 def test_streams_of_version_1_on_nodes(name, rule, tolerance, tmp_path):

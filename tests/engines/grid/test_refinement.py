@@ -82,6 +82,7 @@ def test_any_scale_far_jumps_and_missing_trials():
         )
 
 
+@pytest.mark.engines
 def test_small_concentrations_match_or_are_refused():
     outcomes = []
     for concentration in (0.5, 0.49, 0.48, 0.45, 0.3, 0.1, 1e-3):
@@ -179,12 +180,14 @@ def assert_matches_on_the_circle(degrees, concentration):
     assert ((result["mean_mean"] >= 0) & (result["mean_mean"] < 360)).all()
 
 
+@pytest.mark.engines
 def test_angles_across_the_cut():
     assert_matches_on_the_circle(
         np.array([350.0, 5, 359, -3, 170, 185, 725]), np.array([8.0, 8, 400, 400, 16, 16, 16])
     )
 
 
+@pytest.mark.engines
 def test_angles_of_the_cannon_task(shared):
     trials = sp.read_trials(shared / "data" / "bruckner_cannon_circular").isel(subject=0)
     assert_matches_on_the_circle(trials["x_t"].values, trials["kappa_t"].values)

@@ -51,6 +51,7 @@ def test_conjugate_models(name, rule):
 @pytest.mark.parametrize(
     "rule", [pytest.param(r, marks=[] if isinstance(r, SMiLe) else slow) for r in RULES], ids=str
 )
+@pytest.mark.engines
 def test_student_t(rule):
     nodes, weights = quadrature.real_line(10, 1e9, 16_001)
     params, runs = {"prior_mean": 0.0, "prior_sd": 10.0, "noise": 1.0}, []
