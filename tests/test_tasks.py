@@ -193,3 +193,18 @@ def test_hidden_markov():
     regime = sp.tasks.truths(task)["regime"].values
     assert np.array_equal(np.diff(regime) != 0, task.change[1:]) and has_rate(task.change[1:], 0.1)
     assert is_calibrated(task.x.values, (0.15 + 0.55 * np.eye(3))[regime])
+
+
+@pytest.mark.parametrize("noise", [None, 0.5])
+def test_changing_volatility_follows_its_equations(noise):
+    task = sp.tasks.changing_volatility(40, omega2=-3.0, omega3=-4.0, kappa=0.7, noise=noise, seed=range(300))
+    volatility, tendency = task["true_volatility"], task["true_tendency"]
+    assert float(volatility.diff("trial").std()) == pytest.approx(np.exp(-2), rel=0.03)
+    steps = tendency.diff("trial") / np.exp((0.7 * volatility - 3) / 2)
+    assert float(steps.std()) == pytest.approx(1, rel=0.03)
+    chance = 1 / (1 + np.exp(-tendency))
+    errors = (
+        (task["x"] - tendency) / noise if noise else (task["x"] - chance) / (chance * (1 - chance)) ** 0.5
+    )
+    assert float(errors.mean()) == pytest.approx(0, abs=0.04)
+    assert float(errors.std()) == pytest.approx(1, rel=0.1)

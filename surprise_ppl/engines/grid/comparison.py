@@ -47,7 +47,7 @@ from surprise_ppl.numerics.circle import wrapped
 
 _UNRESOLVED = Fault(
     "The grid can't follow this moving belief to its accuracy with the nodes that it has. Give it more with "
-    'engine=sp.engines.Grid(boxes=...), or use engine="particles"',
+    'engine=sp.engines.Grid(boxes=...), leave any sd out of `outputs`, or use engine="particles"',
     retry=True,
 )
 

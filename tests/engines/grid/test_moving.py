@@ -241,6 +241,34 @@ def test_gradients_match_differences_of_brute_force(name):
 
 
 @slow
+def test_an_angle_has_circular_summaries():
+    model, make_world = FAMILIES["angle"]
+    world, xs = make_world(np.random.default_rng(0), 32, 0.1, 0.4)
+    angles = world.sites["level"]
+    found = brute_force(world._replace(sites={"cosine": np.cos(angles), "sine": np.sin(angles)}), xs)
+    resultant = found["cosine_mean"] + 1j * found["sine_mean"]
+    result = sp.observe(model, xs, params={"step": 0.1, "noise": 0.4})
+    assert np.abs(np.angle(np.exp(1j * result["level_mean"].values) / resultant)).max() < 1e-4
+    sd = np.sqrt(-2 * np.log(np.abs(resultant)))
+    assert_matches(result, {"level_sd": sd, "confidence_corrected": found["confidence_corrected"]}, 1e-4)
+
+
+@slow
+def test_a_fit_recovers_the_step():
+    world, xs = student_world(np.random.default_rng(0), 64, 0.3, 0.5)
+    reports = brute_force(world, xs)["prediction"] + np.random.default_rng(1).normal(0, 0.05, 64)
+    fit = sp.fit(
+        student,
+        {"x": xs, "response": reports},
+        params={"step": dist.LogNormal(-1.0, 1.0)},
+        by=None,
+        method="map",
+        response=sp.responses.Estimate(timing="before"),
+    )
+    assert float(fit["posterior"]["step"].mean()) == pytest.approx(0.3, abs=0.02)
+
+
+@slow
 def test_a_stream_is_saved_and_goes_on(tmp_path):
     world, xs, params = drawn(student_world, 0, 12)
     stream = sp.Stream(student, params=params, outputs=["shannon"])
