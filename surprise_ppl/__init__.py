@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from surprise_ppl.learner import Learner, Parameter, between
     from surprise_ppl.measures import Beliefs, measure
     from surprise_ppl.model.states import local, state
+    from surprise_ppl.responses.base import lagged
     from surprise_ppl.rules import Rule
     from surprise_ppl.sampling.beliefs import belief_draws, check_engine
     from surprise_ppl.sampling.nuts import DrawsWarning
@@ -52,6 +53,7 @@ _HOMES = {
     "fit": "fitting.fit",
     "fitted": "fitting.fit",
     "fixed": "drivers.request",
+    "lagged": "responses.base",
     "learning_rates": "fitting.model_checks",
     "load": "experiments.results",
     "local": "model.states",
@@ -89,6 +91,7 @@ __all__ = [
     "fit",
     "fitted",
     "fixed",
+    "lagged",
     "learners",
     "learning_rates",
     "load",

@@ -4,6 +4,6 @@ defaults:
   - _self_
 
 _target_: surprise_ppl.experiments.jobs.fit.run
-effects: null  # {parameter: column or [columns]}
 holdout: null  # {column: value or [values]}
 change: null   # the column that marks changes, for the check of learning rates
+group: null    # the column whose levels split that check

@@ -87,7 +87,7 @@ def observe(
         are kept as coordinates.
     """
     with jax.enable_x64(True):
-        request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
+        request = Request.of(model, rule, params, outputs, engine, reference, units, seed, by_trial=True)
         run = Run(request, read_sequences(request, data), device, progress)
         if store is not None:
             if (path := Path(store).expanduser()).exists(follow_symlinks=False):
@@ -134,7 +134,7 @@ def summarise(
         )
     truth = dict(truth or {})
     with jax.enable_x64(True):
-        request = Request.of(model, rule, params, outputs, engine, reference, units, seed)
+        request = Request.of(model, rule, params, outputs, engine, reference, units, seed, by_trial=True)
         sequences, plan, constants = read_sequences(request, data)
         averaged = _averaged(request, plan)
         scored = tuple(name for name in ("shannon",) if name in plan.available)

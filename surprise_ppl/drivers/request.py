@@ -17,6 +17,7 @@ from numpyro.distributions import Distribution
 
 from surprise_ppl.bayesian import BayesianPlan
 from surprise_ppl.checks import ARGUMENT
+from surprise_ppl.data.names import TRIAL
 from surprise_ppl.engines.choice import EngineChoice, engine_choice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed, suggest
@@ -44,7 +45,7 @@ class fixed(NamedTuple):
 
 @dataclass(frozen=True)
 class Varying:
-    """Values along named dimensions. Any later axes are the shape of one value."""
+    """Values along named dimensions, of which `trial` is last. Later axes are the shape of one value."""
 
     values: Any
     dims: tuple[str, ...] = ()
@@ -58,11 +59,12 @@ class Varying:
 
     def rows(self, sizes: Mapping[str, int]) -> tuple[Any, np.ndarray]:
         """The values on one leading axis, and the row for each sequence of a batch that runs over `sizes`."""
-        own = self.values.shape[: len(self.dims)]
+        dims = [dim for dim in self.dims if dim != TRIAL]
+        own, rest = self.values.shape[: len(dims)], self.values.shape[len(dims) :]
         rows = np.arange(np.prod(own, dtype=int)).reshape(own)
-        rows = rows.transpose([self.dims.index(dim) for dim in sizes if dim in self.dims])
-        rows = rows.reshape([size if dim in self.dims else 1 for dim, size in sizes.items()])
-        return self.values.reshape(-1, *self.shape), np.broadcast_to(rows, tuple(sizes.values())).ravel()
+        rows = rows.transpose([dims.index(dim) for dim in sizes if dim in dims])
+        rows = rows.reshape([size if dim in dims else 1 for dim, size in sizes.items()])
+        return self.values.reshape(-1, *rest), np.broadcast_to(rows, tuple(sizes.values())).ravel()
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,16 @@ class Parameters:
 
     def offers(self) -> dict[str, Offer]:
         return {
-            name: Offer(varying.shape, varying.values.dtype == bool, varying.original, "parameter")
-            for name, varying in self.observer.items()
+            name: Offer(
+                v.shape, v.values.dtype == bool, v.original, "changing" if TRIAL in v.dims else "parameter"
+            )
+            for name, v in self.observer.items()
         }
+
+    @property
+    def by_trial(self) -> list[str]:
+        """The parameters that change from trial to trial."""
+        return [name for group in (self.rule, self.observer) for name, v in group.items() if TRIAL in v.dims]
 
     def selected(self, dataset: xr.Dataset) -> Parameters:
         """Data that were picked as in `trials.sel(subject=7)` take that subject's values alone."""
@@ -131,7 +140,7 @@ class Parameters:
         found: dict[str, tuple[int, Any]] = {}
         for varying in (*self.rule.values(), *self.observer.values()):
             for dim, size, labels in zip(varying.dims, varying.values.shape, varying.labels, strict=False):
-                if found.setdefault(dim, (size, labels))[0] != size:
+                if dim != TRIAL and found.setdefault(dim, (size, labels))[0] != size:
                     raise InputError(f"Two parameters give dimension {dim!r} different lengths.")
         return found
 
@@ -150,8 +159,7 @@ def _varying(name: str, value: Any) -> Varying:
     if isinstance(value, pd.Series) and all(value.index.names):
         value = value.to_xarray()
     if isinstance(value, xr.DataArray):
-        if "trial" in value.dims:
-            raise InputError(f"{name} varies by trial. Only the observer's arguments can, through the data.")
+        value = value.transpose(..., TRIAL, missing_dims="ignore")
         labels = tuple(value[dim].values if dim in value.coords else None for dim in value.dims)
         return Varying(_numbers(name, value.values), tuple(map(str, value.dims)), labels)
     held = isinstance(value, fixed)
@@ -229,7 +237,9 @@ class Request:
         reference: Reference,
         units: Units,
         seed: int = 0,
+        by_trial: bool = False,
     ) -> Request:
+        """`by_trial` says whether the driver takes parameters that change from trial to trial."""
         if not isinstance(rule, Rule):
             place = " A learner goes in the model's place." if isinstance(rule, Learner) else ""
             raise InputError(f"`rule` must be a rule such as sp.rules.SMiLe(m=0.1), not {rule!r}.{place}")
@@ -244,6 +254,11 @@ class Request:
         model, params = fold_params(model, params)
         require_dataclass(part := model if isinstance(model, Learner) else rule)
         values = Parameters.of(part, {} if params is None else params)
+        if values.by_trial and not by_trial:
+            raise InputError(
+                f"{values.by_trial[0]} varies by trial, which only sp.observe, sp.summarise and fits allow. "
+                "Here a model or a rule can read such values from a column of the data."
+            )
         request = cls(
             model, rule, values, _listed(outputs), engine_choice(engine), reference, units, int(seed)
         )
@@ -306,7 +321,8 @@ class Request:
             source = "x" if "x" in fed else fed[0]
             offers[PREVIOUS] = data[source]._replace(source="changing")
         self._require_complete({*offers, *given}, columns, bool(fed))
-        changing = tuple(sorted((*data, *[PREVIOUS] * bool(source))))
+        by_trial = [name for name, varying in self.parameters.observer.items() if TRIAL in varying.dims]
+        changing = tuple(sorted((*data, *by_trial, *[PREVIOUS] * bool(source))))
         shapes = {name: varying.shape for name, varying in self.parameters.rule.items()}
         outputs, names = outputs or self.outputs, Namespace(offers, shapes, self.parameters.static)
         plan: Plan

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.request import Request, Varying
 from surprise_ppl.errors import InputError
 from surprise_ppl.model.graph import hoisted
@@ -26,6 +27,11 @@ PADDING_FLAG = "<padding>"  # An entry of the data that feeds no argument.
 TRUTH = "<truth>"  # Likewise, the true value of the output that a summary scores.
 COUNTED, MSE = "trials", "mse"
 _MOST_VALUES_SHOWN = 8
+
+
+def parameter_entry(name: str) -> str:
+    """The entry of the data that holds a rule's or a learner's parameter, if it changes by trial."""
+    return f"<parameter {name}>"
 
 
 class Rows(NamedTuple):
@@ -65,7 +71,15 @@ class Batch:
         def rows(given: Mapping[str, Varying]) -> dict[str, Rows]:
             return {name: Rows(*varying.rows(sizes)) for name, varying in given.items()}
 
-        trials = rows(data)
+        def at_start(given: Mapping[str, Varying]) -> dict[str, Rows]:
+            return {
+                name: own._replace(values=own.values[:, 0]) if TRIAL in given[name].dims else own
+                for name, own in rows(given).items()
+            }
+
+        rule, observer = request.parameters.rule, request.parameters.observer
+        entries = {**observer, **{parameter_entry(name): varying for name, varying in rule.items()}}
+        trials = rows({**data, **{name: v for name, v in entries.items() if TRIAL in v.dims}})
         if plan.previous_of:
             trials[PREVIOUS] = trials[plan.previous_of]._replace(
                 values=_delayed(trials[plan.previous_of].values)
@@ -74,13 +88,11 @@ class Batch:
             name: Rows(_first_known(values) if name in plan.initial_arguments else values[:, 0], index)
             for name, (values, index) in trials.items()
         }
-        settings = {
-            n: v for n, v in (starts | rows(request.parameters.observer)).items() if n in plan.arguments
-        }
+        settings = {n: v for n, v in (starts | at_start(observer)).items() if n in plan.arguments}
         return cls(
             math.prod(sizes.values()),
             constants,
-            rows(request.parameters.rule),
+            at_start(rule),
             settings,
             trials,
             request.seed,
@@ -205,8 +217,10 @@ def advance(
 
         def step(state: State, data: Mapping[str, Array]) -> tuple[State, tuple[dict[str, Array], Faults]]:
             arguments = {name: data.get(name, first) for name, first in setup.arguments.items()}
-            predicted = learner.predict(state, arguments)
-            state, outputs, findings = learner.update(predicted, arguments)
+            now = {name: data[key] for name in setup.parameters if (key := parameter_entry(name)) in data}
+            own = plan.start(setup._replace(parameters={**setup.parameters, **now})) if now else learner
+            predicted = own.predict(state, arguments)
+            state, outputs, findings = own.update(predicted, arguments)
             observed = outputs.pop(OBSERVED)
             is_real = data[PADDING_FLAG] == 0 if PADDING_FLAG in data else jnp.ones(setup.size, bool)
             if summary:

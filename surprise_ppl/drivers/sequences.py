@@ -154,9 +154,9 @@ class Sequences:
         return request.plan(self.offers, outputs=outputs)[0].for_length(self.length)
 
     def coordinates(self) -> dict[str, Any]:
-        """For each sequence dimension its labels, or its length if it has none."""
-        indexes = self.dataset.xindexes
-        return {dim: self.dataset[dim].values if dim in indexes else size for dim, size in self.sizes.items()}
+        """For each sequence dimension, and for `trial`, its labels, or its length if it has none."""
+        indexes, sizes = self.dataset.xindexes, {**self.sizes, TRIAL: self.length}
+        return {dim: self.dataset[dim].values if dim in indexes else size for dim, size in sizes.items()}
 
 
 def read_sequences(request: Request, data: Any, can_raise: bool = True) -> tuple[Sequences, Plan, list[Any]]:

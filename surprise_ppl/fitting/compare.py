@@ -10,8 +10,7 @@ from scipy.special import digamma, expit, gammainc, gammaincinv, gammaln, logsum
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data.cells import spell
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.fit import OBSERVATION, require_fit
-from surprise_ppl.responses.base import RESPONSE
+from surprise_ppl.fitting.fit import OBSERVATION, VARIABLE, observations, require_fit
 from surprise_ppl.sampling.nuts import voiced
 
 MODEL = "model"
@@ -71,9 +70,8 @@ def compare(fits: Mapping[str, xr.DataTree], *, leave_out: str = "trial") -> xr.
 def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
     """Reduce a fit to its leave-one-out scores, which are all that ranking needs and take little memory."""
     pointwise, by = _pointwise(fit, "log_likelihood"), fit.attrs["by"]
-    dims = [
-        str(name) for name in pointwise.coords if name not in (*pointwise.dims, "is_mass", "is_spike", by)
-    ]
+    others = (*pointwise.dims, "is_mass", "is_spike", VARIABLE, by)
+    dims = [str(name) for name in pointwise.coords if name not in others]
     ARGUMENT.one_of(dims, leave_out=leave_out)
     units = pointwise if leave_out == "trial" else _summed(pointwise, [by, leave_out])
     values = units.values.reshape(-1, units.sizes[OBSERVATION])
@@ -103,7 +101,7 @@ def scores(fit: xr.DataTree, leave_out: str = "trial") -> xr.DataTree:
 
 def _pointwise(fit: xr.DataTree, group: str) -> xr.DataArray:
     """Return the log-likelihood. An invalid value becomes −inf, since that draw failed to predict."""
-    values = fit[group].to_dataset()[RESPONSE]
+    values = observations(fit[group].to_dataset())
     return values if np.isfinite(values).all() else values.where(np.isfinite(values), -np.inf)
 
 

@@ -1,6 +1,7 @@
 """`fit` finds an observer's parameters from people's responses, and `fitted` hands them back to `observe`.
 
 A fit is an ArviZ DataTree. Its responses lie along one dimension, `observation`, which omits missing ones.
+With several variables, each has its own, and its labels have its name as a prefix: `rt_observation`.
 """
 
 import hashlib
@@ -21,19 +22,21 @@ from surprise_ppl.data.cells import spell
 from surprise_ppl.drivers.devices import require_memory
 from surprise_ppl.drivers.request import fixed
 from surprise_ppl.errors import InputError, listed, suggest
+from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.design_matrix import Design, Effects, Layout, Pooling
-from surprise_ppl.fitting.likelihood import Behaviour
-from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference
+from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Responses
 from surprise_ppl.fitting.posterior import SAMPLE_DIMS, Posterior, Values, check_tuning, sample
 from surprise_ppl.learner import Learner, find_class, options
 from surprise_ppl.plan import LEARNER
-from surprise_ppl.responses.base import RESPONSE, Kind, Response
+from surprise_ppl.responses.base import RESPONSE, Kind
 from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.nuts import Effort, voiced
 from surprise_ppl.sampling.threads import Progress, silent
 
-OBSERVATION = "observation"
+OBSERVATION, VARIABLE = "observation", "response_name"
 _PRIOR_DRAWS, _PREDICTIVE_DRAWS = 1000, 100
+# Ties are broken by this share of a value, in float32 and float64, and in a log prior.
+_JITTER, _PRIOR_JITTER = {4: 1e-4, 8: 1e-11}, 1e-8
 
 
 def fit(
@@ -41,11 +44,12 @@ def fit(
     data: Any,
     *,
     rule: Rule = Bayes(),
-    response: Response,
+    response: Responses,
     params: Mapping[str, Any] | None = None,
     pooling: Pooling | Mapping[str, Pooling] = "hierarchical",
     by: str | None = "subject",
     effects: Effects | None = None,
+    covariates: Effects | None = None,
     spreads: Mapping[str, Any] | None = None,
     holdout: Mapping[str, Any] | None = None,
     method: Literal["nuts", "map"] = "nuts",
@@ -53,6 +57,7 @@ def fit(
     warmup: int = 300,
     chains: int = 4,
     target_accept: float = 0.85,
+    max_tree_depth: int = 8,
     tabulate: bool | None = None,
     engine: EngineChoice = "auto",
     reference: Reference = "flat",
@@ -65,13 +70,15 @@ def fit(
         model: A NumPyro function that describes one trial, or an `sp.Learner`, as for `observe`.
         data: As for `observe`, with people's responses as `response`. A missing one drops out of the
             likelihood, and its trial still updates the belief.
-        response: How beliefs become responses; see `sp.responses`.
+        response: How beliefs become responses; see `sp.responses`. A mapping gives a model to each of
+            several variables of the data, as in {"choice": Choice(), "rt": Linear()}.
         pooling: For all parameters, or by name. Under "hierarchical" the given prior is that of the
             population's median, and subjects are Normal around it on the unconstrained scale, with a
             fitted spread. Under "none" each subject has that prior. Under "complete" all share one value.
         by: The dimension whose sequences share parameters. None makes all the data one subject's.
-        effects: For a parameter, the column or columns whose levels shift it: a group or a condition.
-            Amounts, such as ages, are refused.
+        effects: For a parameter, the column or columns whose levels shift it: a group, or a condition,
+            which may change from trial to trial. "group:condition" adds their interaction.
+        covariates: Likewise for amounts, such as ages. Each gives a slope, and is centred on its mean.
         spreads: Priors for parameters' spreads, in place of half-normals.
         holdout: A column and its values, as in {"run": 4}, whose responses are scored but not fitted.
         method: "map" finds the peak alone, and draws from the Laplace approximation about it.
@@ -87,32 +94,34 @@ def fit(
     """
     ARGUMENT.one_of(("nuts", "map"), method=method)
     effort = Effort(draws, chains if method == "nuts" else 1, seed)
-    check_tuning(warmup, target_accept)
+    check_tuning(warmup, target_accept, max_tree_depth)
     candidate, progress = (
         Candidate(model, rule, {} if params is None else params, response),
         progress or silent,
     )
     with jax.enable_x64(True):
         dataset = candidate.read(data, by)
-        if RESPONSE not in dataset:
+        for name in candidate.responses.keys() - dataset.keys():
             raise InputError(
-                f"The data have no variable {RESPONSE!r}. Name the column that holds the responses, as in "
-                f'columns={{"response": ...}}. {suggest(RESPONSE, dataset.data_vars)}'
+                f"The data have no variable {name!r}. Name the column that holds the responses, as in "
+                f'columns={{"{name}": ...}}. {suggest(name, dataset.data_vars)}'
             )
-        behaviour = Behaviour(candidate, dataset, Options(by, engine, reference, seed))
+        behaviour = Behaviour(candidate, dataset, settings := Options(by, engine, reference, seed))
         counted, observer = _without_holdout(behaviour, holdout), behaviour.observer
         if not behaviour.priors:
             raise InputError(
                 "There is nothing to fit. Give some parameter a prior, as in m=dist.LogNormal(-1.5, 1.5)."
             )
-        size = 8 * effort.chains * effort.draws * int(behaviour.scored.sum())
-        require_memory(size, "The pointwise log-likelihood", "Take fewer draws.")
-        design = Design.of(behaviour.priors, pooling, effects, behaviour.layout)
+        size = 16 * effort.chains * effort.draws * int(behaviour.scored.sum())
+        require_memory(size, "The pointwise log-likelihood with the predictive draws", "Take fewer draws.")
+        design = Design.of(behaviour.terms(effects, covariates), pooling, behaviour.layout)
+        if any(design.by_trial.values()):
+            behaviour = Behaviour(behaviour.candidate, dataset, settings, by_trial=design.by_trial)
         design.refuse_channels(behaviour.layout, [observer.cells(name)[0] for name in observer.columns])
         posterior, groups = Posterior(behaviour, design, spreads, counted, tabulate, progress), {}
         while True:  # Draws are taken again if they lead to where a table was too coarse.
             if method == "nuts":
-                sampled = sample(posterior.target, effort, warmup, target_accept, progress)
+                sampled = sample(posterior.target, effort, warmup, target_accept, max_tree_depth, progress)
                 points, stats = sampled.points.reshape(-1, posterior.size), sampled.stats
                 groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in stats.items()})
             else:
@@ -122,11 +131,20 @@ def fit(
         groups["posterior"] = posterior.named(values, effort.chains)
         groups |= _response_groups(posterior, values, effort.chains, effort.rng("predictive"))
         if method == "map":
-            groups["laplace"] = posterior.log_weights(points, groups["log_likelihood"][RESPONSE].values[0])
+            groups["laplace"] = posterior.log_weights(
+                points, observations(groups["log_likelihood"]).values[0]
+            )
         central = values.coefficients if method == "nuts" else posterior.peak.coefficients[None]
         groups |= {"estimates": posterior.estimates(central), "fixed": _fixed_group(behaviour.candidate)}
         groups["diagnostics"], doubts = posterior.diagnose(groups["posterior"], groups.get("sample_stats"))
-    result = xr.DataTree.from_dict(groups)
+    doubts += [
+        f"The distribution of {part.variable!r} has no `sample`, so the fit has no predictive draws of it."
+        for part in behaviour.parts
+        if not part.scorer.can_draw
+    ]
+    result = xr.DataTree.from_dict(
+        {name: group for name, group in groups.items() if group or name == "fixed"}
+    )
     result.attrs = {**_attributes(behaviour), "method": method, "seed": seed, "warnings": voiced(doubts)}
     return result
 
@@ -136,10 +154,13 @@ def _without_holdout(behaviour: Behaviour, holdout: Mapping[str, Any] | None) ->
     layout, counted = behaviour.layout, behaviour.scored
     if (absent := layout.by_subject(counted) == 0).any():
         raise InputError(f"There are no responses to fit for {layout.named(absent)}. Leave them out.")
+    for part in (part for part in behaviour.parts if not part.scored.any()):
+        raise InputError(f"There are no responses to fit in {part.variable!r}. Leave it out.")
     if not isinstance(holdout, Mapping | None):
         raise InputError(f'`holdout` must map a column to values, as in {{"run": 4}}, not be {holdout!r}.')
     for name, wanted in (holdout or {}).items():
         cells = layout.cells(layout.column(name, "`holdout` names").variable)
+        cells = np.broadcast_to(cells[..., None], counted.shape)
         for value in np.ravel(np.asarray(wanted, object)):
             if not (chosen := (cells.astype(object) == value) & behaviour.scored).any():
                 present = listed(pd.unique(cells[behaviour.scored]).tolist())
@@ -159,33 +180,53 @@ def _response_groups(
     counted = np.asarray(posterior.likelihood.counted)[cells]
     observed = _observed_data(behaviour, cells, posterior.kinds()[cells])
 
-    def group(array: np.ndarray, chains: int, draws: np.ndarray, chosen: np.ndarray = counted) -> xr.Dataset:
-        array = (array if chosen.all() else array[:, chosen]).reshape(chains, len(draws), -1)
-        coords = {"chain": np.arange(chains), "draw": draws, **observed.isel({OBSERVATION: chosen}).coords}
-        return xr.Dataset({RESPONSE: ((*SAMPLE_DIMS, OBSERVATION), array)}, coords)
+    def group(array: np.ndarray, chains: int, chosen: np.ndarray = counted) -> xr.Dataset:
+        array = (array if chosen.all() else array[:, chosen]).reshape(chains, len(array) // chains, -1)
+        coords = {"chain": np.arange(chains), "draw": np.arange(array.shape[1]), **observed[chosen].coords}
+        return _by_variable(xr.DataArray(array, coords, (*SAMPLE_DIMS, OBSERVATION)), behaviour)
+
+    def predictive(values: Values, chains: int) -> xr.Dataset:
+        drawn = _as_responses(group(posterior.at_cells(values, cells, rng), chains), behaviour)
+        return drawn.drop_vars(
+            [p.variable for p in behaviour.parts if not p.scorer.can_draw], errors="ignore"
+        )
 
     prior = posterior.draw_from_prior(_PRIOR_DRAWS, rng)
-    kept = np.arange(0, draws, math.ceil(len(values.hyper) / _PREDICTIVE_DRAWS))
-    thinned = Values(*(part[(draws * np.arange(chains)[:, None] + kept).ravel()] for part in values))
-    few = Values(*(part[:_PREDICTIVE_DRAWS] for part in prior))
-    pointwise = posterior.at_cells(values, cells)
+    pointwise = _without_ties(posterior.at_cells(values, cells))
+    log_priors = {
+        name: (SAMPLE_DIMS, _without_ties(logs[:, None].copy(), _PRIOR_JITTER).reshape(chains, draws))
+        for name, logs in posterior.log_priors(values).items()
+    }
     groups = {
-        "log_likelihood": group(pointwise, chains, np.arange(draws)),
-        "posterior_predictive": group(posterior.at_cells(thinned, cells, rng), chains, kept),
+        "log_likelihood": group(pointwise, chains),
+        "log_prior": xr.Dataset(log_priors, {"chain": np.arange(chains), "draw": np.arange(draws)}),
+        "posterior_predictive": predictive(values, chains),
         "prior": posterior.named(prior, 1),
-        "prior_predictive": group(posterior.at_cells(few, cells, rng), 1, np.arange(_PREDICTIVE_DRAWS)),
-        "observed_data": observed.isel({OBSERVATION: counted}),
+        "prior_predictive": predictive(Values(*(part[:_PREDICTIVE_DRAWS] for part in prior)), 1),
+        "observed_data": _as_responses(_by_variable(observed[counted], behaviour), behaviour),
     }
     if not counted.all():
-        groups["held_out"] = group(pointwise, chains, np.arange(draws), ~counted)
+        groups["held_out"] = group(pointwise, chains, ~counted)
     return groups
 
 
-def _observed_data(
-    behaviour: Behaviour, cells: tuple[np.ndarray, np.ndarray], kinds: np.ndarray
-) -> xr.Dataset:
+def _without_ties(logs: np.ndarray, jitter: float | None = None) -> np.ndarray:
+    """Break ties among the lowest draws in each column, in place, by an amount too small to matter.
+
+    No parameter reaches a bandit's first choice, for instance, and ArviZ refuses to smooth a flat tail.
+    """
+    lowest = logs.min(axis=0)
+    with np.errstate(invalid="ignore"):
+        size = (jitter or _JITTER[logs.itemsize]) * np.maximum(np.abs(lowest), 1)
+        tied = np.isfinite(lowest) & ((logs <= lowest + size).sum(axis=0) >= math.isqrt(len(logs)))
+    offsets = np.random.default_rng(0).permutation(np.linspace(-0.5, 0.5, len(logs)))
+    logs[:, tied] += offsets[:, None] * size[tied]
+    return logs
+
+
+def _observed_data(behaviour: Behaviour, cells: tuple[np.ndarray, ...], kinds: np.ndarray) -> xr.DataArray:
     """Observations are numbered among all responses, so that fits which score different ones line up."""
-    layout, responses, labels = behaviour.layout, behaviour.responses, behaviour.pilot.labels
+    layout, responses = behaviour.layout, behaviour.responses
     given, number = layout.in_order(~np.isnan(responses)), np.zeros(responses.shape, int)
     number[given] = np.arange(len(given[0]))
     positions = zip(
@@ -195,8 +236,44 @@ def _observed_data(
     coords |= {"is_mass": kinds == Kind.MASS, OBSERVATION: number[cells]}
     if (spikes := kinds == Kind.SPIKE).any():
         coords["is_spike"] = spikes
-    variable = OBSERVATION, responses[cells], {"categories": list(map(str, labels))} if labels else {}
-    return xr.Dataset({RESPONSE: variable}, {name: (OBSERVATION, values) for name, values in coords.items()})
+    if len(behaviour.parts) > 1:
+        coords[VARIABLE] = np.array([part.variable for part in behaviour.parts])[cells[2]]
+    return xr.DataArray(responses[cells], {n: (OBSERVATION, v) for n, v in coords.items()}, OBSERVATION)
+
+
+def _by_variable(values: xr.DataArray, behaviour: Behaviour) -> xr.Dataset:
+    """Split values along `observation` among the variables of responses."""
+    if VARIABLE not in values.coords:
+        return values.to_dataset(name=behaviour.parts[0].variable)
+    variables = {}
+    for name in np.unique(values[VARIABLE]).tolist():
+        own = values.isel({OBSERVATION: values[VARIABLE].values == name}).drop_vars(VARIABLE)
+        variables[name] = own.rename({key: f"{name}_{key}" for key in own.coords if key not in SAMPLE_DIMS})
+    return xr.Dataset(variables)
+
+
+def observations(group: xr.Dataset) -> xr.DataArray:
+    """Join the variables of one of a fit's groups along `observation`."""
+    if OBSERVATION in group.dims:
+        return next(iter(group.data_vars.values())).rename(RESPONSE)
+    parts = []
+    for name, values in group.data_vars.items():
+        labels = {key: str(key).removeprefix(f"{name}_") for key in values.coords if key not in SAMPLE_DIMS}
+        own = values.rename(labels)
+        parts.append(own.assign_coords({VARIABLE: (OBSERVATION, np.full(own.sizes[OBSERVATION], name))}))
+    return xr.concat(parts, OBSERVATION).sortby(OBSERVATION).rename(RESPONSE)
+
+
+def _as_responses(group: xr.Dataset, behaviour: Behaviour) -> xr.Dataset:
+    """ArviZ tells discrete responses by their type."""
+    for part in (part for part in behaviour.parts if part.variable in group):
+        values = group[part.variable]
+        if part.scorer.discrete and (np.abs(values) < 2**31).all():
+            values = values.astype(np.int32)
+        group[part.variable] = values.assign_attrs(
+            {"categories": [*map(str, part.labels)]} if part.labels else {}
+        )
+    return group
 
 
 def _fixed_group(candidate: Candidate) -> xr.Dataset:
@@ -223,9 +300,9 @@ def _attributes(behaviour: Behaviour) -> dict[str, Any]:
     outcomes = observer.cells(observer.outcome)[0]
     return {
         **observer.attributes,
-        "response": type(behaviour.candidate.response).__name__,
-        "response_reads": " ".join(behaviour.pilot.inputs),
-        "response_decides_outcome": int(behaviour.needs_environment),
+        "response": " ".join(type(part.model).__name__ for part in behaviour.parts),
+        "response_reads": " ".join(name for part in behaviour.parts for name in part.sources),
+        "response_decides_outcome": int(any(part.needs_environment for part in behaviour.parts)),
         "by": layout.by,
         "responses_digest": _digest(behaviour.responses[given], layout.subject_of[given[0]]),
         "outcomes_digest": _digest(outcomes[layout.in_order(~layout.padding)]),

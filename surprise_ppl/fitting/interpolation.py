@@ -17,7 +17,8 @@ from jax import Array
 
 from surprise_ppl.drivers.devices import require_memory
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.likelihood import Behaviour, Likelihood
+from surprise_ppl.fitting.behaviour import Behaviour
+from surprise_ppl.fitting.likelihood import Likelihood
 from surprise_ppl.fitting.observer import Scan
 from surprise_ppl.sampling.threads import Progress, compiled, in_threads, jitted, silent
 
@@ -82,7 +83,7 @@ class TableBuilder:
             dict[Any, Callable[..., Any]](),
         )
         self._layout, self._scored, self._scan = behaviour.layout, behaviour.scored, behaviour.scan
-        self._periods, count = tuple(behaviour.info.periods.items()), len(self._scored)
+        self._periods, count = tuple(behaviour.observer.info.periods.items()), len(self._scored)
         self._batch_size = min(2 * count, _WIDEST_BATCH) if self._scan.is_fast else 1
         self._values = list[Outputs]()  # Each holds the outputs of one sequence at one knot.
         self._knots = [_FIRST_KNOTS] * count
@@ -112,7 +113,7 @@ class TableBuilder:
 
     def refine(self, draws: np.ndarray) -> None:
         """Halve panels until each one that holds a draw has passed its test."""
-        positions, pending = np.arcsinh(draws[:, 0]), np.flatnonzero(self._scored.any(axis=1)).tolist()
+        positions, pending = np.arcsinh(draws[:, 0]), np.flatnonzero(self._scored.any(axis=(1, 2))).tolist()
         filler, total = jax.device_get(jitted(Table.outputs)(self.table(), draws[0, :1])), len(pending)
         if self._scan.is_stochastic:
             self._noise = self._measure_noise(np.median(draws, axis=0))
@@ -209,7 +210,7 @@ class TableBuilder:
         )
         valid = np.isfinite(logs) & self._scored
         logs = np.where(valid, logs, 0)
-        return np.where(valid[0] == valid[1], logs[0] - logs[1], np.inf)
+        return np.where(valid[0] == valid[1], logs[0] - logs[1], np.inf).reshape(len(self._scored), -1)
 
     def _store(self, outputs: Outputs) -> np.ndarray:
         start = len(self._values)
@@ -237,7 +238,7 @@ class TableBuilder:
         runs = in_threads(self._compiled[key], items, stage, self._progress if stage else silent)
         outputs = {name: np.concatenate([run[name] for run in runs])[:count] for name in runs[0]}
         missing = [np.isnan(v).reshape(*v.shape[:2], -1).any(axis=-1) for v in outputs.values()]
-        failed = (np.any(missing, axis=0) & self._scored[sequences]).any(axis=1)
+        failed = (np.any(missing, axis=0) & self._scored[sequences].all(axis=-1)).any(axis=1)
         if retry and failed.any() and (stronger := scan.stronger()):
             for name, values in self._run(sequences[failed], positions[failed], scan=stronger).items():
                 outputs[name][failed] = values

@@ -6,7 +6,7 @@ This is the only part of fitting that knows the drivers. An observer is any lear
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ from surprise_ppl.engines.choice import EngineChoice
 from surprise_ppl.engines.interface import Reference
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, levels_of, with_every_sequence, with_subjects
-from surprise_ppl.fitting.population import Prior
+from surprise_ppl.fitting.population import Fitted
 from surprise_ppl.learner import (
     Learner,
     address,
@@ -48,12 +48,14 @@ from surprise_ppl.responses.base import BEFORE, LAST, PREDICTION, PREVIOUS, RESP
 from surprise_ppl.rules import Bayes, Rule
 
 type Owner = Literal["rule", "learner", "observer", "response"]
+type Responses = Response | Mapping[str, Response]
 _RESERVED = (TRIAL, RESPONSE, "chain", "draw")
 
 
 class Address(NamedTuple):
     owner: Owner
     argument: str
+    variable: str = ""  # the variable of the data that a response model explains
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,16 @@ class Candidate:
     model: Model | Learner
     rule: Rule
     params: Mapping[str, Any]
-    response: Response
+    response: Responses
 
     def __post_init__(self) -> None:
-        if not isinstance(self.response, Response):
+        several = self.response if isinstance(self.response, Mapping) else {RESPONSE: self.response}
+        if not (several and all(isinstance(n, str) and isinstance(r, Response) for n, r in several.items())):
             raise InputError(
-                f"`response` must be a response model such as sp.responses.Estimate(), not {self.response!r}."
+                "`response` must be a response model such as sp.responses.Estimate(), or map variables of "
+                f"the data to such models, not be {self.response!r}."
             )
+        vars(self).update(response=dict(several))
         if not isinstance(self.params, Mapping):
             raise InputError(f"`params` must map the model's arguments to values, not be {self.params!r}.")
         model, params = fold_params(self.model, self.params)
@@ -99,8 +104,15 @@ class Candidate:
         return {"model": self.model, "rule": self.rule, "params": self.params, "response": self.response}
 
     @property
+    def responses(self) -> dict[str, Response]:
+        """Each response model by its variable, in the order given."""
+        assert isinstance(self.response, dict)
+        return self.response
+
+    @property
     def measures(self) -> list[MeasureFunction]:
-        return self.response.measures([*parameters(self.part), *self.params])
+        names = [*parameters(self.part), *self.params]
+        return [measure for response in self.responses.values() for measure in response.measures(names)]
 
     def _blank_request(self) -> Request:
         """A request with no values in it, which checks the parts and knows their arguments."""
@@ -112,9 +124,13 @@ class Candidate:
         return Request.of(blank(self.model), blank(self.rule), None, None, "auto", "flat", "nats")
 
     @property
-    def _groups(self) -> dict[Owner, Mapping[str, Any]]:
-        own = parameters(self.part)
-        return {self.owner: own, "observer": self.params, "response": self.response.parameters}
+    def _groups(self) -> dict[tuple[Owner, str], Mapping[str, Any]]:
+        """The parameters of each owner and variable. Variables are sorted, so their order doesn't matter."""
+        groups: dict[tuple[Owner, str], Mapping[str, Any]] = {
+            (self.owner, ""): parameters(self.part),
+            ("observer", ""): self.params,
+        }
+        return groups | {("response", n): self.responses[n].parameters for n in sorted(self.responses)}
 
     @cached_property
     def arguments(self) -> list[str]:
@@ -123,52 +139,70 @@ class Candidate:
 
     @property
     def addresses(self) -> dict[str, Address]:
-        """Each parameter by its name, which has its owner as a prefix where it would clash."""
-        taken = [*parameters(self.part), *self.arguments, *self.response.parameters]
-        return {
-            f"{owner}_{name}" if taken.count(name) > 1 or name in _RESERVED else name: Address(owner, name)
-            for owner, group in self._groups.items()
-            for name in group
-        }
+        """Each parameter by its name, which has its variable or owner as a prefix where it would clash."""
+        taken = [*parameters(self.part), *self.arguments]
+        for response in self.responses.values():
+            taken += {*response.parameters, *(response.optional if len(self.responses) > 1 else ())}
+        addresses = {}
+        for (owner, variable), group in self._groups.items():
+            for name in group:
+                clashes = taken.count(name) > 1 or name in _RESERVED
+                addresses[f"{variable or owner}_{name}" if clashes else name] = Address(owner, name, variable)
+        return addresses
 
     @property
     def values(self) -> dict[str, Any]:
         groups = self._groups
-        return {name: groups[owner][argument] for name, (owner, argument) in self.addresses.items()}
+        return {name: groups[a.owner, a.variable][a.argument] for name, a in self.addresses.items()}
+
+    def has(self, name: str) -> bool:
+        """Whether this names a parameter, an effect or a slope on one, or one option's share of a bias."""
+        return name in self.addresses or any(
+            name.startswith(f"{own}_")
+            and (name.endswith(("_effect", "_slope")) or address.argument == "bias")
+            for own, address in self.addresses.items()
+        )
 
     @property
     def priors(self) -> dict[str, dist.Distribution]:
         return {name: value for name, value in self.values.items() if isinstance(value, dist.Distribution)}
 
     def with_values(self, values: Mapping[str, Any]) -> Candidate:
-        new: dict[Owner, dict[str, Any]] = {owner: {} for owner in self._groups}
-        for name, (owner, argument) in self.addresses.items():
+        new: dict[tuple[Owner, str], dict[str, Any]] = {key: {} for key in self._groups}
+        for name, (owner, argument, variable) in self.addresses.items():
             if name in values:
-                new[owner][argument] = values[name]
-        part: Any = with_fields(self.part, new[self.owner])
+                new[owner, variable][argument] = values[name]
+        part: Any = with_fields(self.part, new[self.owner, ""])
         model, rule = (part, self.rule) if isinstance(part, Learner) else (self.model, part)
-        response = self.response.with_parameters(new["response"])
-        return Candidate(model, rule, {**self.params, **new["observer"]}, response)
+        responses = {name: own.with_parameters(new["response", name]) for name, own in self.responses.items()}
+        return Candidate(model, rule, {**self.params, **new["observer", ""]}, responses)
 
     def read(self, data: Any, by: str | None) -> xr.Dataset:
         """Convert anything that `observe` takes to a Dataset with a dimension for subjects."""
         request = self._blank_request()
         dataset = from_mapping(data) if isinstance(data, Mapping) else as_dataset(request, data)
-        return with_subjects(as_dataset(request, dataset), by)
+        return with_subjects(as_dataset(request, dataset), by, self.responses)
 
     def for_data(self, dataset: xr.Dataset) -> Candidate:
         """Add the parameters that the data's labels need, such as a slope for each level."""
-        response = self.response.with_levels(lambda n: None if n in MEASURES else levels_of(dataset, n))
-        return replace(self, response=response)
+
+        def levels(variable: str, name: str) -> base.Levels | None:
+            return None if base.split_lag(name)[0] in MEASURES else levels_of(dataset, name, variable)
+
+        responses = {name: own.with_levels(partial(levels, name)) for name, own in self.responses.items()}
+        return replace(self, response=responses)
 
     def own_options(self, options: Mapping[str, Any], rivals: Collection[Candidate]) -> dict[str, Any]:
         """Remove from the options of `fit` any parameters that only this candidate's rivals have."""
         if self.owner == "learner" and any(rival.owner == "rule" for rival in rivals):
             options = {key: value for key, value in options.items() if key != "engine"}
-        foreign = {name for rival in rivals for name in rival.addresses} - self.addresses.keys()
+
+        def is_own(name: str) -> bool:
+            return self.has(name) or not any(rival.has(name) for rival in rivals)
+
         return {
-            key: {name: setting for name, setting in value.items() if name not in foreign}
-            if key in ("pooling", "effects", "spreads") and isinstance(value, Mapping)
+            key: {name: setting for name, setting in value.items() if is_own(name)}
+            if key in ("pooling", "effects", "covariates", "spreads") and isinstance(value, Mapping)
             else value
             for key, value in options.items()
         }
@@ -189,12 +223,13 @@ class Observer:
         self._measures = {name_of(function): function for function in candidate.measures}
         outputs = [*self._measures.values()] or None
         request = Request.of(
-            candidate.model, candidate.rule, candidate.params, outputs, engine, reference, "nats", seed
+            candidate.model, candidate.rule, candidate.params, outputs, engine, reference, "nats", seed, True
         )
         _refuse_sweeps(request.parameters)
-        run = Run(request, read_sequences(request, with_every_sequence(dataset, by)))
+        run = Run(request, read_sequences(request, with_every_sequence(dataset, by, candidate.responses)))
         _refuse_sweeps(run.request.parameters, run.sequences.sizes)
         self._run, sequences, plan = run, run.sequences, run.plan
+        self._data = {n: r for n, r in run.batch.trials.items() if n not in run.request.parameters.observer}
         self._program = plan.programs[0]  # It is the model or the learner, and only a model has sites.
         self.layout = Layout(sequences.dataset, run.sizes, by)
         self.columns = sequences.columns  # the column that feeds each argument
@@ -217,7 +252,7 @@ class Observer:
             outputs=(*plan.available, *self._measures),
             before=self._before_outcome(),
             measures=tuple(self._measures.values()),
-            columns=tuple(map(str, (*dataset.variables, *dataset.dims, *run.batch.trials))),
+            columns=tuple(map(str, (*dataset.variables, *dataset.dims, *self._data))),
             latents=tuple(site.name for site in program.latents),
             by_previous=[s.name for s in program.latents if s.batch_shape and PREVIOUS in plan.data],
             probabilities=probabilities,
@@ -304,7 +339,7 @@ class Observer:
 
     def cells(self, name: str) -> tuple[np.ndarray, list[Any] | None]:
         """Return an argument or a column as (sequence, trial, …) numbers, and any labels they stand for."""
-        if rows := self._run.batch.trials.get(name):
+        if rows := self._data.get(name):
             source = self._run.plan.previous_of or name if name == PREVIOUS else name
             return rows.values[rows.rows].astype(float), self.labels.get(source)
         return self.layout.encoded(self.layout.column(name, "The response model reads", self.info.outputs))
@@ -320,15 +355,20 @@ class Observer:
         return ", ".join(steps) + (f", and {more:,} more like it" if more else "")
 
     def aligned(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Broadcast numbers and DataArrays to (sequence, 1), as the observer's own parameters are."""
+        """Broadcast numbers and DataArrays to (sequence, 1 or trial), as the observer's parameters are."""
         parameters = Parameters.of(Bayes(), values).aligned(self._run.sequences.coordinates(), ())
         if parameters.static:
             raise InputError(f"The response's {listed(parameters.static)} must be a number or a prior.")
         _refuse_sweeps(parameters, self.layout.sizes)
         rows = {name: varying.rows(self.layout.sizes) for name, varying in parameters.observer.items()}
-        return {name: values[index, None].astype(float) for name, (values, index) in rows.items()}
+        return {
+            name: values[index].reshape(len(index), -1).astype(float)
+            for name, (values, index) in rows.items()
+        }
 
-    def run(self, inputs: tuple[str, ...], fitted: Mapping[Address, Prior]) -> tuple[dict[str, Any], Scan]:
+    def run(
+        self, inputs: tuple[str, ...], fitted: Fitted, addresses: tuple[Address, ...]
+    ) -> tuple[dict[str, Any], Scan]:
         """Compute those `inputs` that come from outputs. Also return a scan that does so at other values."""
         run = self._run
         outputs = [output for name in inputs for output in base.outputs_behind(name, self.info.outputs)]
@@ -340,12 +380,12 @@ class Observer:
         values = base.inputs_from(run.collect(), inputs)
         plan = run.plan.differentiable()
         trials = {n: r.take() for n, r in run.batch.trials.items() if n != scan.PADDING_FLAG}
-        return values, Scan(run.batch.setup(), trials, tuple(fitted.values()), tuple(fitted), plan, inputs)
+        return values, Scan(run.batch.setup(), trials, fitted, addresses, plan, inputs)
 
 
 def _refuse_sweeps(parameters: Parameters, dims: Iterable[str] | None = None) -> None:
     for name, varying in (*parameters.rule.items(), *parameters.observer.items()):
-        if varying.swept or (dims is not None and set(varying.dims) - set(dims)):
+        if varying.swept or (dims is not None and set(varying.dims) - {*dims, TRIAL}):
             raise InputError(
                 f"{name} can't be swept here. Give a number, a prior, a DataArray over the data's own "
                 "dimensions, or a vector in sp.fixed."
@@ -366,26 +406,34 @@ class State(NamedTuple):
 class Scan:
     """The response model's inputs, as a differentiable function of the observer's fitted parameters.
 
-    Those parameters are standardised values with the axes (parameter, sequence).
+    Those parameters are standardised values with the axes (slot, sequence).
     """
 
     setup: Setup
     trials: Mapping[str, Array]  # (trial, …, sequence)
-    priors: tuple[Prior, ...]
+    fitted: Fitted
     addresses: tuple[Address, ...] = jax.tree.static()
     plan: Plan = jax.tree.static()
     inputs: tuple[str, ...] = jax.tree.static()
 
     def outputs(self, standard: Array) -> dict[str, Array]:
-        return base.inputs_from(
-            scan.run_whole(self.plan, self._setup_at(standard), self.trials)[0], self.inputs
-        )
+        at = self.at(standard)
+        return base.inputs_from(scan.run_whole(self.plan, at.setup, at.trials)[0], self.inputs)
 
-    def _setup_at(self, standard: Array) -> Setup:
-        of_rule, arguments = dict[str, Array](), dict(self.setup.arguments)
-        for (owner, name), prior, values in zip(self.addresses, self.priors, standard, strict=True):
-            (arguments if owner == "observer" else of_rule)[name] = prior.natural(values)
-        return self.setup._replace(parameters={**self.setup.parameters, **of_rule}, arguments=arguments)
+    def at(self, standard: Array) -> Scan:
+        """Return the scan with these values in place of the pilot's."""
+        of_rule, arguments, trials = (
+            dict(self.setup.parameters),
+            dict(self.setup.arguments),
+            dict(self.trials),
+        )
+        for (owner, name, _), values in zip(self.addresses, self.fitted.natural(standard), strict=True):
+            (arguments if owner == "observer" else of_rule)[name] = values[:, 0]
+            if values.shape[1] > 1:
+                trials[name if owner == "observer" else scan.parameter_entry(name)] = values.T
+        return replace(
+            self, setup=self.setup._replace(parameters=of_rule, arguments=arguments), trials=trials
+        )
 
     @property
     def is_fast(self) -> bool:
@@ -415,8 +463,8 @@ class Scan:
     # The next methods run one trial at a time. `data` is that trial's slice of `trials`, and `generated`
     # names the arguments whose values come from an environment instead.
 
-    def init(self, standard: Array, generated: Iterable[str]) -> State:
-        setup, first = self._setup_at(standard), {name: values[0] for name, values in self.trials.items()}
+    def init(self, generated: Iterable[str]) -> State:
+        setup, first = self.setup, {name: values[0] for name, values in self.trials.items()}
         previous = {PREVIOUS: first[PREVIOUS]} if self.plan.previous_of else {}
         state = State(setup, scan.init(self.plan, setup)[0], previous, {})
         lagged = [name for name in self.inputs if len(base.outputs_behind(name, self.plan.outputs)) > 1]
@@ -428,12 +476,15 @@ class Scan:
         previous = {name: jnp.moveaxis(values, -1, 0)[:, None] for name, values in state.previous.items()}
         return {**previous, **self._advance(state, {**data, **state.previous, **unknown})[1], **state.last}
 
-    def update(self, state: State, data: Mapping[str, Array], generated: Mapping[str, Array]) -> State:
-        """Learn from a trial whose generated values are (sequence, …)."""
+    def update(
+        self, state: State, data: Mapping[str, Array], generated: Mapping[str, Array]
+    ) -> tuple[State, dict[str, Array]]:
+        """Learn from a trial whose generated values are (sequence, …). Also return its outputs."""
         data = {**data, **state.previous, **{name: jnp.moveaxis(v, 0, -1) for name, v in generated.items()}}
         belief, outputs = self._advance(state, data)
         previous = {PREVIOUS: data[self.plan.previous_of]} if self.plan.previous_of else {}
-        return State(state.setup, belief, previous, {n: outputs[n.removesuffix(LAST)] for n in state.last})
+        last = {name: outputs[name.removesuffix(LAST)] for name in state.last}
+        return State(state.setup, belief, previous, last), {**outputs, **state.last}
 
     def _advance(self, state: State, data: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
         trials = {name: values[None] for name, values in data.items()}

@@ -7,6 +7,7 @@ A fit works with standardised values, on which each parameter's prior is close t
 where the deviations are unit Gaussians. The shared values and the spreads together are the `hyper` vector.
 """
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -66,6 +67,9 @@ class Prior:
         """Convert standardised values to the parameter's own scale."""
         return biject_to(self.distribution.support)(self.centre + self.width * standard)
 
+    def standard(self, natural: Any) -> Array:
+        return (biject_to(self.distribution.support).inv(natural) - self.centre) / self.width
+
     def log_density(self, standard: Array) -> Array:
         """Return the log density of standardised values, up to a constant."""
         transform, unconstrained = biject_to(self.distribution.support), self.centre + self.width * standard
@@ -84,13 +88,42 @@ def _unconstrained_draws(distribution: Distribution, seed: Array) -> Array:
     return biject_to(distribution.support).inv(distribution.sample(jax.random.key(seed), (_DRAWS,)))
 
 
+class Fitted(NamedTuple):
+    """Some fitted parameters. Each has standardised values for every sequence, which are its slots.
+
+    The first slot holds on all trials. Each of the others multiplies a regressor, (sequence, trial).
+    """
+
+    priors: tuple[Prior, ...]
+    regressors: tuple[tuple[Any, ...], ...]
+
+    @classmethod
+    def of(cls, priors: Mapping[str, Prior], by_trial: Mapping[str, list[Term]]) -> Fitted:
+        regressors = (tuple(term.cells for term in by_trial.get(name, ())) for name in priors)
+        return cls(tuple(priors.values()), tuple(regressors))
+
+    @property
+    def slots(self) -> int:
+        return len(self.priors) + sum(map(len, self.regressors))
+
+    def natural(self, standard: Array) -> list[Array]:
+        """Map (slot, sequence) to each parameter's values, (sequence, 1 or trial)."""
+        values, slots = [], itertools.count()
+        for prior, regressors in zip(self.priors, self.regressors, strict=True):
+            steady = standard[next(slots), :, None]
+            values.append(
+                prior.natural(sum((standard[next(slots), :, None] * r for r in regressors), steady))
+            )
+        return values
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Population:
     """The mixed model as arrays. A row is one of the coefficients that each subject has."""
 
     subject_of: Any  # (sequences,)
-    weights: Any  # (parameters, sequences, rows)
+    weights: Any  # (slots, sequences, rows)
     loadings: Any  # (subjects, rows, shared values)
     widths: Any  # the width of each hierarchical row's prior
     shared: tuple[Prior, ...]
@@ -104,19 +137,18 @@ class Population:
         cls, design: Design, priors: Mapping[str, Prior], spreads: Mapping[str, Any], layout: Layout
     ) -> Population:
         rows, shared = design.rows, design.shared
-        weights = np.zeros((len(priors), len(layout.subject_of), len(rows)))
-        for row, (name, factor, level) in enumerate(rows):
-            weights[list(priors).index(name), :, row] = factor.of_sequence == level if factor else 1
+        slots = [term for name in priors for term in (Term(name), *design.by_trial[name])]
+        weights = np.zeros((len(slots), len(layout.subject_of), len(rows)))
+        for row, term in enumerate(rows):
+            slot, weight = (term, 1) if term.by_trial else (Term(term.parameter), term.cells[:, 0])
+            weights[slots.index(slot), :, row] = weight
         loadings = np.zeros((len(layout.subjects), len(rows), len(shared)))
         for column, term in enumerate(shared):
-            if term.factor and term.factor.of_subject is not None:
-                loadings[:, rows.index(Term(term.parameter)), column] = term.factor.of_subject == term.level
-            else:
-                loadings[:, rows.index(term), column] = 1
+            loadings[:, design.row_of(term), column] = term.of_subject
 
         def term_prior(term: Term) -> Prior:
             prior = priors[term.parameter]
-            return Prior(dist.Normal(0.0, prior.variation), 0.0, prior.width) if term.factor else prior
+            return Prior(dist.Normal(0.0, prior.variation), 0.0, prior.width) if term.parts else prior
 
         def spread_prior(name: str) -> Prior:
             prior = Prior.of(
@@ -153,7 +185,7 @@ class Population:
         return len(self.shared) + len(self.spreads)
 
     def by_sequence(self, coefficients: Any) -> Any:
-        """Map coefficients, (…, subjects, rows), to standardised values, (…, parameters, sequences)."""
+        """Map coefficients, (…, subjects, rows), to standardised values, (…, slots, sequences)."""
         return (self.weights * coefficients[..., None, self.subject_of, :]).sum(axis=-1)
 
     def moments(self, hyper: Array) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """The posterior of a fit: finding its peak, turning draws into named parameters, and diagnosing them."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,9 +13,10 @@ from jax import Array
 
 from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.errors import InputError
-from surprise_ppl.fitting.design_matrix import Design, Term
+from surprise_ppl.fitting.behaviour import Behaviour
+from surprise_ppl.fitting.design_matrix import Column, Design, Term
 from surprise_ppl.fitting.interpolation import TOLERANCE, TableBuilder
-from surprise_ppl.fitting.likelihood import Behaviour, Likelihood, by_subject
+from surprise_ppl.fitting.likelihood import Likelihood, by_subject
 from surprise_ppl.fitting.peak import find_peak
 from surprise_ppl.fitting.population import Laplace, Population, Prior
 from surprise_ppl.responses.base import limits
@@ -29,6 +32,7 @@ _MOST_IN_FLOAT64 = 2**25
 _GREATEST_R_HAT, _FEWEST_EFFECTIVE = 1.01, 400
 _MULTIMODAL_R_HAT = 1.05  # Chance alone does not explain an R-hat above this.
 _LEAST_INFORMATION = 0.5
+_DEEPEST_TREE = 20
 
 
 class Target(NamedTuple):
@@ -43,17 +47,24 @@ class Target(NamedTuple):
         return -log_prior - by_subject(self.likelihood, self.population, coefficients).sum()
 
 
-def check_tuning(warmup: int, target_accept: float) -> None:
+def check_tuning(warmup: int, target_accept: float, max_tree_depth: int) -> None:
     ARGUMENT.whole(FEWEST_DRAWS, warmup=warmup)
+    ARGUMENT.whole(1, _DEEPEST_TREE, max_tree_depth=max_tree_depth)
     if not (isinstance(target_accept, float) and 0 < target_accept < 1):
         raise InputError(f"`target_accept` must be between 0 and 1, not {target_accept!r}.")
 
 
-def sample(target: Target, effort: Effort, warmup: int, target_accept: float, progress: Progress) -> Draws:
+def sample(
+    target: Target, effort: Effort, warmup: int, target_accept: float, depth: int, progress: Progress
+) -> Draws:
     """Chains start further apart than the posterior is wide, for R-hat's sake."""
-    rng, tuning = effort.rng("chains"), Tuning(warmup, deepest_tree=8, first_step=0.1, stride=10)
+    rng, tuning = effort.rng("chains"), Tuning(warmup, deepest_tree=depth, first_step=0.1, stride=10)
     starts = rng.uniform(-2, 2, (effort.chains, target.laplace.size(target.population)))
-    return run_chains(target, list(map(Start, starts)), effort.draws, tuning, target_accept, rng, progress)
+    draws = run_chains(target, list(map(Start, starts)), effort.draws, tuning, target_accept, rng, progress)
+    depths = np.floor(np.log2(draws.stats["n_steps"])).astype(int) + 1
+    return draws._replace(
+        stats=draws.stats | {"tree_depth": depths, "reached_max_treedepth": depths >= depth}
+    )
 
 
 class Values(NamedTuple):
@@ -83,11 +94,11 @@ class Posterior:
         )
         self.population = Population.of(design, behaviour.priors, spreads or {}, self.layout)
         self.likelihood = Likelihood.of(behaviour, counted)
-        count = len(behaviour.scan.priors)
+        count = behaviour.scan.fitted.slots
         if tabulate and count != 1:
             raise InputError(
                 "`tabulate` needs exactly one fitted parameter among the rule's and the observer's, "
-                f"and there are {count}."
+                f"and there are {count}, counting each effect that changes by trial."
             )
         if tabulate is None:
             tabulate = count == 1 and not behaviour.scan.is_fast
@@ -150,7 +161,8 @@ class Posterior:
     def kinds(self) -> np.ndarray:
         """Return the `Kind` of each cell's likelihood at the peak."""
         given = jitted(_given)(self.likelihood, self.population.by_sequence(self.peak.coefficients))
-        return self.likelihood.scorer.kinds(self.behaviour.pilot, *given)
+        parts = zip(self.behaviour.parts, given, strict=True)
+        return np.stack([part.scorer.kinds(part.pilot, *own) for part, own in parts], axis=-1)
 
     def at_cells(self, values: Values, cells: Any, rng: np.random.Generator | None = None) -> np.ndarray:
         """Return the log-likelihood or, given `rng`, new responses, with the axes (draw, cell)."""
@@ -213,50 +225,72 @@ class Posterior:
             strict=True,
         )
         spreads = {design.rows[row]: labelled(prior.natural(column)) for row, prior, column in varying}
+
+        def indicator(column: Column, level: int) -> xr.DataArray:
+            dim = f"{column.name}_level" if column.name in self.behaviour.priors else column.name
+            return xr.DataArray(np.arange(len(column.levels)) == level, {dim: column.levels}, dim)
+
         for name, prior in self.behaviour.priors.items():
-            baseline, factors, scale = Term(name), design.factors[name], prior.scale
-            within = [factor for factor in factors if factor.of_subject is None]
-            terms = shared if design.pooling[name] == "complete" and within == factors else rows
+            baseline, own, scale = Term(name), design.terms[name], prior.scale
+            within = [term for term in own if term.is_row]
+            terms = shared if design.pooling[name] == "complete" and within == own else rows
             standard = terms[baseline]
-            for factor in within:
-                steps = [0 * terms[baseline], *(terms[term] for term in factor.terms(name))]
-                dim = f"{factor.name}_level" if factor.name in self.behaviour.priors else factor.name
-                standard = standard + _stack(steps, dim, factor.levels)
+            for term in within:
+                if term.factors == term.columns:  # Amounts stay at their means.
+                    standard = standard + terms[term] * math.prod(indicator(*part) for part in term.parts)
             variables[name] = _natural(prior, standard).assign_attrs(scale=scale)
             if baseline in spreads:
                 variables[f"{name}_median"] = _natural(prior, shared[baseline])
                 variables[f"{name}_spread"] = spreads[baseline].assign_attrs(
                     formula=f"sd on the {scale} scale"
                 )
-            for factor in factors:
-                effect, along = f"{name}_{factor.name}_effect", (f"{factor.name}_contrast", factor.levels[1:])
-                contrasts = _stack([(rows | shared)[term] for term in factor.terms(name)], *along)
-                formula = f"difference from {factor.name} {factor.levels[0]} on the {scale} scale"
-                variables[effect] = (contrasts * prior.width).assign_attrs(formula=formula)
-                if factor.terms(name)[0] in spreads:
-                    variables[f"{effect}_spread"] = _stack([spreads[t] for t in factor.terms(name)], *along)
+            for effect, group in itertools.groupby(own, lambda term: term.name):
+                first, *_ = levels = list(group)
+                contrasts = _by_contrast(rows | shared, levels) * prior.width / first.unit
+                variables[effect] = contrasts.assign_attrs(formula=f"{_meaning(first)} on the {scale} scale")
+                if len(first.columns) == 1 and not first.factors:
+                    variables[effect].attrs["centre"] = first.columns[0].centre
+                if first in spreads:
+                    variables[f"{effect}_spread"] = _by_contrast(spreads, levels) / first.unit
         return xr.Dataset(variables)
+
+    def log_priors(self, values: Values) -> dict[str, np.ndarray]:
+        """Return each draw's log density under the priors at the top of the hierarchy, by variable."""
+        design, population = self.design, self.population
+        varying = [design.rows[row] for row in design.rows_with("hierarchical")]
+        names = [term.name + "_median" * (term in varying and not term.parts) for term in design.shared]
+        names += [f"{term.name}_spread" for term in varying]
+        names += [design.rows[row].name for row in population.unpooled_rows]
+        columns = [
+            *values.hyper.T[..., None],
+            *(values.coefficients[..., r] for r in population.unpooled_rows),
+        ]
+        priors = (*population.shared, *population.spreads, *population.unpooled)
+        logs = dict[str, Any]()
+        for name, prior, column in zip(names, priors, columns, strict=True):
+            logs[name] = logs.get(name, 0) + np.asarray(jitted(_log_prior)(prior, column))
+        return logs
 
     def estimates(self, coefficients: np.ndarray) -> xr.Dataset:
         """Return each parameter's median over draws, along only the dimensions on which it depends."""
-        layout, design, addresses, variables = (
-            self.layout,
-            self.design,
-            self.behaviour.candidate.addresses,
-            {},
-        )
-        for (name, prior), weights in zip(
-            self.behaviour.priors.items(), self.population.weights, strict=True
-        ):
-            standard = np.median(np.einsum("dsr,sr->ds", coefficients[:, layout.subject_of], weights), axis=0)
-            values = xr.DataArray(standard.reshape(*layout.sizes.values()), dims=tuple(layout.sizes))
-            if all(factor.of_subject is not None for factor in design.factors[name]):
-                kept = [] if design.pooling[name] == "complete" and not design.factors[name] else [layout.by]
-                values = values.isel({dim: 0 for dim in layout.sizes if dim not in kept})
-            labels = {dim: layout.dataset[dim].values for dim in values.dims if dim in layout.dataset.coords}
+        layout, design, addresses = self.layout, self.design, self.behaviour.candidate.addresses
+        variables = {}
+        for name, prior in self.behaviour.priors.items():
+            rows = [row for row, term in enumerate(design.rows) if term.parameter == name]
+            cells = np.broadcast_arrays(layout.subject_of[:, None], *(design.rows[row].cells for row in rows))
+            standard = np.empty(cells[0].shape)
+            for at, (subject, matrix) in enumerate(
+                zip(layout.subject_of, np.stack(cells[1:], -1), strict=True)
+            ):
+                distinct, inverse = np.unique(matrix, axis=0, return_inverse=True)
+                standard[at] = np.median(coefficients[:, subject, rows] @ distinct.T, axis=0)[inverse]
+            values = layout.variable(standard)
+            if len(rows) == 1:
+                kept = [] if design.pooling[name] == "complete" and not design.terms[name] else [layout.by]
+                values = values.isel({dim: 0 for dim in layout.sizes if dim not in kept}, drop=True)
             attrs = {**addresses[name]._asdict(), "scale": prior.scale, "pooling": design.pooling[name]}
             attrs["limits"] = list(limits(prior.distribution))
-            variables[name] = _natural(prior, values.assign_coords(labels)).assign_attrs(attrs)
+            variables[name] = _natural(prior, values).assign_attrs(attrs)
         return xr.Dataset(variables)
 
     def diagnose(self, draws: xr.Dataset, stats: xr.Dataset | None) -> tuple[xr.Dataset, list[str]]:
@@ -292,7 +326,9 @@ class Posterior:
                     f'No peak was reached for {layout.named(self.peak.moving)}. Use method="nuts".'
                 )
             return found, warnings
-        mixing = _mixing(draws).assign(divergences=stats["diverging"].sum())
+        mixing = _mixing(draws).assign(
+            divergences=stats["diverging"].sum(), reached_max_treedepth=stats["reached_max_treedepth"].sum()
+        )
         return found.merge(mixing), [*_mixing_warnings(mixing), *warnings]
 
 
@@ -316,6 +352,11 @@ def _mixing_warnings(mixing: xr.Dataset) -> list[str]:
             f"{divergences} draws diverged, so part of the posterior may be missed. Raise `target_accept`, "
             "or give firmer priors."
         )
+    if deep := int(mixing["reached_max_treedepth"]):
+        warnings.append(
+            f"{deep} draws hit the limit of the tree depth, so the chains move slowly there. Raise "
+            "`max_tree_depth`, or give firmer priors."
+        )
     if r_hat.max() > _GREATEST_R_HAT:
         peaks = "The posterior may have several peaks. Give a firmer prior, or pool a parameter completely."
         cure = peaks if r_hat.max() > _MULTIMODAL_R_HAT else "Take more draws."
@@ -327,8 +368,19 @@ def _mixing_warnings(mixing: xr.Dataset) -> list[str]:
     return warnings
 
 
-def _stack(arrays: list[xr.DataArray], dim: str, labels: list[Any]) -> xr.DataArray:
-    return xr.concat(arrays, dim).assign_coords({dim: labels}).transpose(..., dim)
+def _by_contrast(draws: Mapping[Term, xr.DataArray], terms: list[Term]) -> xr.DataArray:
+    """Stack the terms of one effect, with a dimension for each of its factors."""
+    first, contrasts = draws[terms[0]], {f"{c.name}_contrast": c.levels[1:] for c in terms[0].factors}
+    values = np.stack([draws[term].values for term in terms], axis=-1)
+    values = values.reshape(*first.shape, *map(len, contrasts.values()))
+    return xr.DataArray(values, {**first.coords, **contrasts}, (*first.dims, *contrasts))
+
+
+def _meaning(term: Term) -> str:
+    return " of the ".join(
+        f"difference from {column.name} {column.levels[0]}" if column.levels else f"slope in {column.name}"
+        for column in term.columns
+    )
 
 
 def _natural(prior: Prior, standard: xr.DataArray) -> xr.DataArray:
@@ -347,12 +399,16 @@ def _log_prior_ratios(laplace: Laplace, population: Population, points: Array) -
     return jax.lax.map(lambda point: laplace.log_prior_ratios(population, point), points)
 
 
+def _log_prior(prior: Prior, standard: Array) -> Array:
+    return prior.distribution.log_prob(prior.natural(standard)).sum(axis=1)
+
+
 def _coefficients(population: Population, hyper: Array, deviations: Array) -> Array:
     return jax.vmap(population.coefficients)(hyper, deviations)
 
 
 def _given(likelihood: Likelihood, standard: Array) -> Any:
-    return likelihood.inputs(standard), likelihood.parameters(standard)
+    return likelihood.given(standard)
 
 
 def _by_subject(likelihood: Likelihood, population: Population, draws: Array) -> Array:

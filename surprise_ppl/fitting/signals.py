@@ -19,6 +19,7 @@ from surprise_ppl.data.cells import meaning
 from surprise_ppl.data.names import PADDING, TRIAL, as_list, find_column, fold
 from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.fitting.design_matrix import SUBJECT, WITHIN_A_SUBJECT
+from surprise_ppl.responses.base import split_lag
 
 OUTPUT, PATTERN, CHANNEL = "output", "pattern", "channel"
 _CELLS_AT_ONCE = 2**20
@@ -214,6 +215,10 @@ def _column(result: xr.Dataset, name: str) -> xr.DataArray:
     if not isinstance(result, xr.Dataset) or TRIAL not in result.dims:
         raise InputError(f"Expected a Dataset of trials, as from sp.observe, not a {type(result).__name__}.")
     names = {str(own): str(own) for own in (*result.variables, *result.dims)}
+    source, lag = split_lag(name) if isinstance(name, str) else (name, 0)
+    if lag and fold(name) not in map(fold, names):
+        column = _column(result, source)
+        return column.shift({TRIAL: lag}).rename(name) if TRIAL in column.dims else column
     return result[find_column(name, "The result", names)].reset_coords(drop=True)
 
 

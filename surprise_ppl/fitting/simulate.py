@@ -1,11 +1,12 @@
 """`simulate` gives the responses that an observer would make on your own sequences.
 
 In an open loop the real outcomes are replayed. In a closed loop, as in a bandit, an environment makes each
-outcome from the simulated response.
+outcome from the simulated response. Several variables of responses are simulated one after another.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -21,20 +22,30 @@ from surprise_ppl.data import encode, fold
 from surprise_ppl.data.names import TRIAL
 from surprise_ppl.drivers.scan import batch_first
 from surprise_ppl.errors import InputError, listed, suggest
-from surprise_ppl.fitting.design_matrix import SUBJECT, Layout, column_named
+from surprise_ppl.fitting.behaviour import PREDICTS_OUTCOME, Behaviour, ResponseData
+from surprise_ppl.fitting.design_matrix import (
+    SUBJECT,
+    Effects,
+    Layout,
+    Term,
+    column_named,
+    matrix_of,
+    require_fitted,
+)
 from surprise_ppl.fitting.fit import require_fit
-from surprise_ppl.fitting.likelihood import PREDICTS_OUTCOME, Behaviour, Likelihood
-from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference
+from surprise_ppl.fitting.likelihood import Likelihood
+from surprise_ppl.fitting.observer import Candidate, EngineChoice, Model, Options, Reference, Responses
+from surprise_ppl.fitting.population import Prior
 from surprise_ppl.learner import Learner
-from surprise_ppl.responses import Choice, Custom, Response
-from surprise_ppl.responses.base import PREVIOUS, RESPONSE
+from surprise_ppl.responses import Choice, Custom
+from surprise_ppl.responses.base import PREVIOUS, RESPONSE, Past, is_prior
 from surprise_ppl.rules import Bayes, Rule
 from surprise_ppl.sampling.threads import jitted
 
 type Truth = xr.DataTree | Mapping[str, Any]
 type Environment = Callable[..., Mapping[str, Any]]
 
-TRUE = "true_"
+TRUE, BASELINE = "true_", "_baseline"
 _NO_PREVIOUS = "<no previous>"
 _MOST_SUBJECTS = 100_000
 
@@ -44,9 +55,11 @@ def simulate(
     data: Any,
     *,
     rule: Rule = Bayes(),
-    response: Response,
+    response: Responses,
     params: Mapping[str, Any] | None = None,
     truth: Truth | None = None,
+    effects: Effects | None = None,
+    covariates: Effects | None = None,
     subjects: int | None = None,
     environment: Environment | None = None,
     by: str | None = "subject",
@@ -62,10 +75,13 @@ def simulate(
     Args:
         truth: Values to use in place of the priors: a fit, whose estimates are taken, or numbers, DataArrays
             and distributions by the names that a fit gives its parameters.
+        effects: As for `fit`. `truth` gives their sizes, as in {"rate_group_effect": 0.8}, or they are 0.
+        covariates: Likewise, as in {"rate_age_slope": 0.05}.
         subjects: How many to simulate, numbered from 0. They take the data's subjects' sequences in turn.
         environment: For a task in which the response decides what is observed: a NumPyro function of one
             trial. Its arguments are `response` and any of the data's columns, and it returns the observer's
-            arguments that follow from them, by name.
+            arguments that follow from them, by name. Among several responses, it takes the `Choice` as
+            `response`, or any one by its variable's name.
     """
     candidate = Candidate(model, rule, {} if params is None else params, response)
     values, options = true_values(truth), Options(by, engine, reference, seed)
@@ -73,17 +89,46 @@ def simulate(
         dataset = candidate.read(data, by)
         candidate = candidate.for_data(dataset)
         if not isinstance(truth, xr.DataTree):
-            require_parameters(values, candidate.addresses)
-        candidate = candidate.with_values(values)
+            require_parameters(values, [candidate])
+        shifts = {"effects": effects or {}, "covariates": covariates or {}}
+        for setting, given in shifts.items():
+            require_fitted(given, given, setting)
         if subjects is not None:
-            candidate, dataset = _cycle_subjects(candidate, dataset, by or SUBJECT, subjects)
+            cycled, dataset = _cycle_subjects(candidate.values | values, dataset, by or SUBJECT, subjects)
+            values, candidate = (
+                {name: cycled[name] for name in values},
+                candidate.with_values({name: value for name, value in cycled.items() if name not in values}),
+            )
+        shifted = {name for given in shifts.values() for name in given}
+        applied = values.keys() & candidate.addresses.keys() - shifted
+        candidate = candidate.with_values({name: values[name] for name in applied})
+        values = {name: value for name, value in values.items() if name not in applied}
         loop = None if environment is None else _ClosedLoop.of(environment, candidate, dataset)
-        dataset = loop.with_placeholders(dataset) if loop else dataset
-        behaviour = Behaviour(candidate, dataset, options, chooses=bool(loop))
-        result = dataset.assign(_simulate(behaviour, loop, np.random.default_rng(seed)))
-        if loop:  # What the environment returned is checked as any data would be.
-            Behaviour(behaviour.candidate, result, options, chooses=True)
-    return result
+        dataset, rng = loop.with_placeholders(dataset) if loop else dataset, np.random.default_rng(seed)
+        order = sorted(candidate.responses, key=lambda name: not (loop and name == loop.variable))
+        for at, variable in enumerate(order):
+            own = None if at else loop
+            behaviour = Behaviour(candidate, dataset, options, variable, bool(own))
+            unmade = [*order[at:], *(own.example if own else ())]
+            late, true = _remaining_truth(behaviour, values, shifts, unmade, rng)
+            if late:
+                behaviour = Behaviour(
+                    behaviour.candidate.with_values(late), dataset, options, variable, bool(own)
+                )
+            _require_earlier(behaviour.parts[0], order[at + 1 :])
+            made, drawn = _simulate(behaviour, own, rng)
+            candidate = behaviour.candidate.with_values(drawn)
+            true |= {n: v for n, v in candidate.values.items() if isinstance(v, Real | xr.DataArray)}
+            dataset = dataset.assign(made | {TRUE + name: value for name, value in true.items()})
+            if own:  # What the environment returned is checked as any data would be.
+                Behaviour(candidate, dataset, options, variable, chooses=True)
+    for setting, given in shifts.items():
+        require_fitted(given, candidate.addresses, setting)
+    for name in () if isinstance(truth, xr.DataTree) else values:
+        raise InputError(
+            f"`truth` has {name!r}, which is no parameter, nor a term of `effects` or `covariates`."
+        )
+    return dataset
 
 
 def true_values(truth: Truth | None) -> dict[str, Any]:
@@ -95,32 +140,130 @@ def true_values(truth: Truth | None) -> dict[str, Any]:
     return dict(truth or {})
 
 
-def require_parameters(truth: Mapping[str, Any], known: Mapping[str, Any]) -> None:
-    for name in truth.keys() - known.keys():
+def require_parameters(truth: Mapping[str, Any], candidates: Collection[Candidate]) -> None:
+    known = dict.fromkeys(name for candidate in candidates for name in candidate.addresses)
+    for name in (name for name in truth if not any(candidate.has(name) for candidate in candidates)):
         raise InputError(f"`truth` has {name!r}, which is not a parameter. {suggest(name, known)}")
 
 
 def _cycle_subjects(
-    candidate: Candidate, dataset: xr.Dataset, by: str, count: int
-) -> tuple[Candidate, xr.Dataset]:
+    values: Mapping[str, Any], dataset: xr.Dataset, by: str, count: int
+) -> tuple[dict[str, Any], xr.Dataset]:
     """Make `count` subjects, who take the real subjects' sequences and parameters in turn."""
     ARGUMENT.whole(1, _MOST_SUBJECTS, subjects=count)
     labels, numbers = dataset[by].values[np.arange(count) % dataset.sizes[by]], {by: np.arange(count)}
     cycled = {
         name: value.sel({by: labels}).assign_coords(numbers)
-        for name, value in candidate.values.items()
+        for name, value in values.items()
         if isinstance(value, xr.DataArray)
         and by in value.indexes
         and set(value[by].values) == set(dataset[by].values)
     }
-    return candidate.with_values(cycled), dataset.sel({by: labels}).assign_coords(numbers)
+    return {**values, **cycled}, dataset.sel({by: labels}).assign_coords(numbers)
 
 
-def _simulate(behaviour: Behaviour, loop: _ClosedLoop | None, rng: np.random.Generator) -> dict[str, Any]:
-    """Draw the parameters and then the responses, and return the variables to add to the data."""
-    layout, priors, response = behaviour.layout, behaviour.priors, behaviour.candidate.response
-    if not loop and behaviour.needs_environment:
-        through = f", through {listed(chosen)}" if (chosen := behaviour.info.chosen) else ""
+def _remaining_truth(
+    behaviour: Behaviour,
+    values: dict[str, Any],
+    shifts: Mapping[str, Effects],
+    unmade: Collection[str],
+    rng: np.random.Generator,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Take from `values` those that needed the data: shifted parameters, and those that `resolve` added.
+
+    Return the parameters' values, and what else there is to record of the truth.
+    """
+    addresses, variables = behaviour.candidate.addresses, ("", behaviour.parts[0].variable)
+    own = [name for name, address in addresses.items() if address.variable in variables]
+    if not set(behaviour.candidate.responses) <= set(unmade):
+        own = [name for name in own if addresses[name].variable]  # The observer's were settled before.
+    late, true = {name: values.pop(name) for name in own if name in values}, dict[str, Any]()
+    chosen = ({name: columns for name, columns in given.items() if name in own} for given in shifts.values())
+    for name, terms in behaviour.terms(*chosen).items():
+        for column in (c for term in terms for c in term.columns if fold(c.name) in map(fold, unmade)):
+            raise InputError(f"{name} can't depend on {column.name!r}, which is itself being simulated.")
+        if terms:
+            late[name], recorded = _shifted(behaviour, terms, late.get(name), values, rng)
+            true |= recorded
+    return late, true
+
+
+def _shifted(
+    behaviour: Behaviour, terms: list[Term], start: Any, values: dict[str, Any], rng: np.random.Generator
+) -> tuple[xr.DataArray, dict[str, Any]]:
+    """Add a parameter's effects to its `start`, or to draws from its prior, on the unconstrained scale."""
+    layout, baseline = behaviour.layout, Term(name := terms[0].parameter)
+    prior, present = behaviour.priors[name], ~layout.padding
+
+    def cells(value: Any) -> np.ndarray:
+        if is_prior(value):
+            own = Prior.of(name, value)
+            return np.asarray(own.natural(own.draw(rng, (len(layout.subjects), 1))))[layout.subject_of]
+        return behaviour.observer.aligned({name: value})[name]
+
+    def coefficients(standard: np.ndarray, terms: list[Term], chosen: np.ndarray) -> np.ndarray:
+        return np.linalg.lstsq(
+            matrix_of([baseline, *terms], chosen), np.broadcast_to(standard, chosen.shape)[chosen]
+        )[0]
+
+    standard = np.asarray(prior.standard(cells(prior.distribution if start is None else start)))
+    if not np.isfinite(standard).all():
+        raise InputError(f"The true {name} must lie inside its prior's range, if it is to have effects.")
+    # Values that are given for each subject may hold effects already.
+    held = coefficients(standard, terms, present)[1:] * isinstance(start, xr.DataArray)
+    sizes, true = dict(zip(terms, held * prior.width, strict=True)), dict[str, Any]()
+    for effect, group in itertools.groupby(terms, lambda term: term.name):
+        levels, means = list(group), []
+        for term, size in zip(levels, _by_level(effect, values.pop(effect, 0.0), levels), strict=True):
+            standard = standard + (own := cells(size)) * term.unit * term.cells / prior.width
+            means.append(sizes[term] / term.unit + float(size.mean if is_prior(size) else own.mean()))
+        contrasts = {f"{column.name}_contrast": column.levels[1:] for column in levels[0].factors}
+        true[effect] = xr.DataArray(
+            np.reshape(means, [*map(len, contrasts.values())]), contrasts, [*contrasts]
+        )
+    if within := [term for term in terms if term.is_row]:
+        subjects = np.arange(len(layout.subjects))[:, None, None] == layout.subject_of[:, None]
+        first = np.array([coefficients(standard, within, present & own)[0] for own in subjects])
+        true[name + BASELINE] = xr.Variable(layout.by, np.asarray(prior.natural(first)))
+    natural = layout.variable(np.asarray(prior.natural(standard)))
+    steady = [dim for dim in natural.dims if dim != layout.by and (natural == natural.isel({dim: 0})).all()]
+    return natural.isel(dict.fromkeys(steady, 0), drop=True), true
+
+
+def _by_level(effect: str, given: Any, terms: list[Term]) -> list[Any]:
+    """Return the size of an effect for each of its terms."""
+    levels = [":".join(map(str, term.levels)) for term in terms]
+    if isinstance(given, Mapping):
+        sizes = {str(level): size for level, size in given.items()}
+        for level in sizes.keys() - set(levels):
+            raise InputError(f"{effect} has no contrast {level!r}. {suggest(level, levels)}")
+        return [sizes.get(level, 0.0) for level in levels]
+    if not isinstance(given, list | tuple):
+        return [given] * len(terms)
+    if len(given) != len(terms):
+        raise InputError(f"{effect} needs one size, or one for each of {listed(levels)}.")
+    return list(given)
+
+
+def _require_earlier(data: ResponseData, later: Collection[str]) -> None:
+    for name, _ in data.sources.values():
+        if fold(name) in map(fold, later):
+            raise InputError(
+                f"The model of {data.variable!r} reads {name!r}, which is simulated after it. Responses are "
+                "simulated in the order given, after the one that an environment takes."
+            )
+
+
+def _simulate(
+    behaviour: Behaviour, loop: _ClosedLoop | None, rng: np.random.Generator
+) -> tuple[dict[str, xr.Variable], dict[str, xr.DataArray]]:
+    """Draw the parameters and then one variable of responses. Return the new columns and the parameters."""
+    layout, priors, (data,) = behaviour.layout, behaviour.priors, behaviour.parts
+    response, variable = data.model, data.variable
+    if not data.scorer.can_draw:
+        raise InputError(f"{variable!r} can't be simulated, since its distribution has no `sample`.")
+    if not loop and data.needs_environment:
+        through = f", through {listed(chosen)}" if (chosen := data.info.chosen) else ""
         raise InputError(
             f"What the observer sees depends on the response{through}, so real outcomes can't be replayed. "
             "Give an `environment` that makes them from each simulated response."
@@ -128,29 +271,37 @@ def _simulate(behaviour: Behaviour, loop: _ClosedLoop | None, rng: np.random.Gen
     drawn = np.array([prior.draw(rng, (len(layout.subjects),)) for prior in priors.values()])
     key = jax.random.key(rng.integers(2**62))
     standard = drawn.reshape(len(priors), len(layout.subjects))[:, layout.subject_of]
-    wanted = behaviour.answered
-    likelihood = Likelihood.of(behaviour, wanted)
+    wanted, given = data.answered, ~np.isnan(data.responses)
+    likelihood = Likelihood.of(behaviour, wanted[..., None])
     if loop:
-        wanted = given if (given := ~np.isnan(behaviour.responses)).any() else ~layout.padding
-        made = loop.run(behaviour, likelihood, standard, wanted, key)
+        wanted, made = loop.run(
+            behaviour, likelihood, standard, given if given.any() else ~layout.padding, key
+        )
     else:
-        made = {RESPONSE: np.asarray(jitted(_open_loop)(likelihood, standard, key))}
-    invalid = wanted & ~np.isfinite(made[RESPONSE]) & ~made.pop(_NO_PREVIOUS, np.False_)
+        # Where a lag of the response itself is undefined, the real response starts the simulation off.
+        echoes = {
+            n: jnp.zeros((len(given), s.lag))
+            for n, s in data.sources.items()
+            if s.lag and fold(s.name) == fold(variable)
+        }
+        made = {variable: np.asarray(jitted(_open_loop)(likelihood, standard, key, echoes, data.responses))}
+        wanted = wanted | given if echoes else wanted
+    invalid = wanted & ~np.isfinite(made[variable]) & ~made.pop(_NO_PREVIOUS, np.False_)
     if (failed := layout.by_subject(invalid) > 0).any():
         raise InputError(f"The model gives no valid response at the parameters of {layout.named(failed)}.")
 
-    of_outcomes = isinstance(response, Choice) and not response.arms and behaviour.info.outcome_labels
-    labels = {**behaviour.observer.labels, RESPONSE: behaviour.pilot.labels or of_outcomes}
-    columns = {RESPONSE: RESPONSE, **behaviour.observer.columns}
+    of_outcomes = isinstance(response, Choice) and not response.arms and data.info.outcome_labels
+    labels = {**behaviour.observer.labels, variable: data.labels or of_outcomes}
+    if data.labels and not given.any():  # An arm that copies the response takes its labels.
+        labels = {n: data.labels for n, v in made.items() if np.array_equal(v, made[variable], True)} | labels
+    columns = {variable: variable, **behaviour.observer.columns}
     variables = {columns[n]: _variable(layout, n, cells, wanted, labels.get(n)) for n, cells in made.items()}
-    if isinstance(response, Choice | Custom) and not behaviour.needs_environment:
-        variables[RESPONSE].attrs[PREDICTS_OUTCOME] = 1
-    true: dict[str, Any] = {
-        n: v for n, v in behaviour.candidate.values.items() if isinstance(v, Real | xr.DataArray)
+    if isinstance(response, Choice | Custom) and not data.needs_environment:
+        variables[variable].attrs[PREDICTS_OUTCOME] = 1
+    return variables, {
+        name: xr.DataArray(np.asarray(prior.natural(values)), {layout.by: layout.subjects})
+        for (name, prior), values in zip(priors.items(), drawn, strict=True)
     }
-    for (name, prior), values in zip(priors.items(), drawn, strict=True):
-        true[name] = xr.Variable(layout.by, np.asarray(prior.natural(values)))
-    return variables | {TRUE + name: value for name, value in true.items()}
 
 
 def _variable(layout: Layout, name: str, cells: np.ndarray, wanted: np.ndarray, labels: Any) -> xr.Variable:
@@ -172,32 +323,60 @@ def _by_trial(arrays: Any) -> Any:
     return jax.tree.map(lambda values: values.swapaxes(0, 1)[:, :, None], arrays)
 
 
-def _open_loop(likelihood: Likelihood, standard: Array, key: Array) -> Array:
-    """Draw responses trial by trial, since each may depend on the one before."""
-    parameters = likelihood.parameters(standard)
+def _in_every_cell(parameters: Mapping[str, Array], cells: Any) -> dict[str, Array]:
+    return {name: jnp.broadcast_to(values, cells.shape) for name, values in parameters.items()}
 
-    def step(previous: Array, trial: Any) -> tuple[Array, Array]:
-        key, inputs, wanted = trial
-        responses = likelihood.scorer.draw(key, inputs, parameters, previous)
-        return jnp.where(wanted, responses, previous), responses[:, 0]
 
-    keys = jax.random.split(key, likelihood.counted.shape[1])
-    trials = (keys, *_by_trial((likelihood.inputs(standard), likelihood.counted)))
-    return jax.lax.scan(step, likelihood.previous[:, :1], trials)[1].T
+def _pushed(queue: Array, newest: Array) -> Array:
+    return jnp.concatenate([queue[:, 1:], newest], axis=1)
+
+
+def _open_loop(
+    likelihood: Likelihood, standard: Array, key: Array, echoes: Mapping[str, Array], real: Array
+) -> Array:
+    """Draw responses trial by trial, since each may depend on those before.
+
+    For each input that is a lag of the response, `echoes` queues the latest less the `real` ones.
+    """
+    (part,), ((inputs, parameters),) = likelihood.parts, likelihood.given(standard)
+
+    def step(carry: Any, trial: Any) -> tuple[Any, Array]:
+        (past, queues), (key, inputs, parameters, wanted, real) = carry, trial
+        inputs |= {n: (inputs[n] + queue[:, :1]).astype(inputs[n].dtype) for n, queue in queues.items()}
+        responses = jnp.where(wanted, part.scorer.draw(key, inputs, parameters, past), jnp.nan)
+        past = part.scorer.after(past, inputs, parameters, responses)
+        if queues:
+            responses = jnp.where(wanted, responses, real)
+            past = past._replace(response=jnp.where(jnp.isnan(responses), past.response, responses))
+        queues = {name: _pushed(queue, jnp.nan_to_num(responses - real)) for name, queue in queues.items()}
+        return (past, queues), responses[:, 0]
+
+    keys, wanted = jax.random.split(key, real.shape[1]), likelihood.counted[..., 0]
+    trials = (keys, *_by_trial((inputs, _in_every_cell(parameters, real), wanted, real)))
+    return jax.lax.scan(step, (Past.of(part.previous[:, :1]), echoes), trials)[1].T
 
 
 class _ClosedLoop(NamedTuple):
     environment: Environment
+    variable: str  # the response that the environment takes
+    argument: str  # the environment's name for it
     columns: tuple[str, ...]  # the columns that the environment reads
     example: Mapping[str, Any]  # what it returns on the first trial
 
     @classmethod
     def of(cls, environment: Environment, candidate: Candidate, dataset: xr.Dataset) -> _ClosedLoop:
         arguments = inspect.signature(environment).parameters if callable(environment) else {}
-        if RESPONSE not in arguments:
-            raise InputError(f"`environment` must be a function with an argument named {RESPONSE!r}.")
-        first = {}
-        for name in (name for name in arguments if name != RESPONSE):
+        models = candidate.responses
+        taken = {name: name for name in models if name in arguments}
+        if RESPONSE in arguments and not taken:
+            taken = {
+                name: RESPONSE for name, one in models.items() if isinstance(one, Choice) or len(models) == 1
+            }
+        if len(taken) != 1:
+            names = listed(models) if len(models) == 1 else f"after just one of {listed(models)}"
+            raise InputError(f"`environment` must be a function with an argument named {names}.")
+        ((variable, argument),), first = taken.items(), {}
+        for name in (name for name in arguments if name != argument):
             if column := column_named(dataset, name):
                 # A column's dimensions after `trial` belong to one trial's value.
                 values = encode(dataset[column])[0][(0,) * (*dataset[column].dims, TRIAL).index(TRIAL)]
@@ -206,7 +385,8 @@ class _ClosedLoop(NamedTuple):
                 raise InputError(
                     f"The environment reads {name!r}, which the data lack. {suggest(name, dataset)}"
                 )
-        example, known = handlers.seed(environment, 0)(response=jnp.asarray(0), **first), candidate.arguments
+        example = handlers.seed(environment, 0)(**{argument: jnp.asarray(0)}, **first)
+        known = candidate.arguments
         if not isinstance(example, Mapping) or not example:
             raise InputError(
                 "The environment must return the observer's arguments by name, as in {'x': reward}."
@@ -215,7 +395,8 @@ class _ClosedLoop(NamedTuple):
             raise InputError(
                 f"The environment returns {name!r}, which the observer lacks. {suggest(name, known)}"
             )
-        return cls(environment, tuple(first), {**example, **({RESPONSE: 0} if RESPONSE in known else {})})
+        example = {**example, **({variable: 0} if variable in known else {})}
+        return cls(environment, variable, argument, tuple(first), example)
 
     def with_placeholders(self, dataset: xr.Dataset) -> xr.Dataset:
         """Add each column that is yet to be made, with every trial missing."""
@@ -227,41 +408,59 @@ class _ClosedLoop(NamedTuple):
 
     def run(
         self, behaviour: Behaviour, likelihood: Likelihood, standard: Any, wanted: np.ndarray, key: Array
-    ) -> dict[str, np.ndarray]:
-        """Return the responses and what followed from them. Nothing happens on a trial that isn't wanted."""
-        scan, scorer, parameters = behaviour.scan, behaviour.scorer, likelihood.parameters(standard)
-        copies = [arm.argument for arm in behaviour.arms if not arm.recoded]
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the trials that were played, and the responses with what followed from them."""
+        (data,), (part,), variable = behaviour.parts, likelihood.parts, self.variable
+        scan, scorer = behaviour.scan.at(standard[: behaviour.scan.fitted.slots]), data.scorer
+        parameters = part.given({}, standard[scan.fitted.slots :])[1]
+        copies = [arm.argument for arm in data.arms if not arm.recoded]
         generated = list(dict.fromkeys([*self.example, *copies]))
-        _require_causal_order(behaviour, generated)
+        _require_causal_order(data, generated)
+        # A lag of what the loop makes is kept in a queue. Other columns are known from the start.
+        made = {fold(name): name for name in (*generated, variable)}
+        lags = {name: source for name, source in data.sources.items() if source.lag}
+        queued = {n: s for n, s in lags.items() if n in data.from_outputs or fold(s.name) in made}
+        known = {name: values for name, values in data.columns.items() if name not in queued}
+        for name in known.keys() - lags.keys() - {PREVIOUS}:
+            wanted = wanted & ~np.isnan(known[name]).reshape(*wanted.shape, -1).any(axis=-1)
 
         def react(key: Array, response: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
             given = response.astype(int) if scorer.discrete else response
-            returned = handlers.seed(self.environment, key)(response=given, **columns)
-            return {name: jnp.asarray(returned.get(name, response), float) for name in (*generated, RESPONSE)}
+            returned = handlers.seed(self.environment, key)(**{self.argument: given}, **columns)
+            return {name: jnp.asarray(returned.get(name, response), float) for name in made.values()}
 
         def step(carry: Any, trial: Any) -> tuple[Any, dict[str, Array]]:
-            (state, previous), (key, data, inputs, columns, answers) = carry, trial
-            keys, inputs = (
-                jax.random.split(key, 1 + len(previous)),
-                inputs | scan.predict(state, data, generated),
+            (state, past, queues), (key, arguments, inputs, parameters, columns, answers) = carry, trial
+            keys, before = jax.random.split(key, 1 + len(answers)), scan.predict(state, arguments, generated)
+            inputs = inputs | before | {name: queue[:, :1] for name, queue in queues.items()}
+            inputs = {name: inputs[name] for name in part.pilot_inputs}
+            # Without its previous outcome or a lag, the model predicts nothing, so a choice is a guess.
+            blind = _any_nan(
+                batch_first(state.previous) | {name: inputs[name] for name in lags}, len(answers)
             )
-            inputs = {name: inputs[name] for name in scan.inputs}
-            responses = scorer.draw(keys[0], inputs, parameters, previous)
-            # An observer that lacks its previous outcome predicts nothing, so a choice is a guess.
-            blind = _any_nan(batch_first(state.previous), len(previous))
-            responses = jnp.where((_any_nan(inputs, len(previous)) & ~blind)[:, None], jnp.nan, responses)
+            invalid = _any_nan(inputs, len(answers)) & ~blind
+            inputs |= {name: jnp.nan_to_num(inputs[name]).astype(int) for name in data.indices}
+            responses = jnp.where(invalid[:, None], jnp.nan, scorer.draw(keys[0], inputs, parameters, past))
             new = jax.vmap(react)(keys[1:], responses[:, 0], columns)
-            new[RESPONSE] = jnp.where(jnp.isnan(responses[:, 0]), jnp.nan, new[RESPONSE])
-            new[_NO_PREVIOUS] = blind
-            seen = {name: jnp.where(answers, new[name].T, jnp.nan).T for name in generated}
-            previous = jnp.where(answers[:, None] & ~jnp.isnan(responses), responses, previous)
-            return (scan.update(state, data, seen), previous), new
+            new[variable] = jnp.where(jnp.isnan(responses[:, 0]), jnp.nan, new[variable])
+            seen = {name: jnp.where(answers, values.T, jnp.nan).T for name, values in new.items()}
+            state, outputs = scan.update(state, arguments, {name: seen[name] for name in generated})
+            for name, (source, _) in queued.items():
+                newest = outputs[source] if name in data.from_outputs else seen[made[fold(source)]][:, None]
+                queues = queues | {name: _pushed(queues[name], newest)}
+            past = scorer.after(past, inputs, parameters, jnp.where(answers[:, None], responses, jnp.nan))
+            return (state, past, queues), new | {_NO_PREVIOUS: blind}
 
-        start = scan.init(standard[: len(scan.priors)], generated), likelihood.previous[:, :1]
+        queues = {
+            name: jnp.full((len(wanted), source.lag, *part.pilot_inputs[name].shape[2:]), jnp.nan, float)
+            for name, source in queued.items()
+        }
+        start = scan.init(generated), Past.of(part.previous[:, :1]), queues
         columns = {name: behaviour.observer.cells(name)[0].swapaxes(0, 1) for name in self.columns}
         keys = jax.random.split(key, wanted.shape[1])
-        trials = keys, scan.trials, _by_trial(likelihood.pilot_inputs), columns, wanted.T
-        return {n: np.asarray(v).swapaxes(0, 1) for n, v in jax.lax.scan(step, start, trials)[1].items()}
+        trials = keys, scan.trials, *_by_trial((known, _in_every_cell(parameters, wanted))), columns, wanted.T
+        played = jax.lax.scan(step, start, trials)[1]
+        return wanted, {name: np.asarray(values).swapaxes(0, 1) for name, values in played.items()}
 
 
 def _any_nan(arrays: Mapping[str, Array], sequences: int) -> Array:
@@ -270,15 +469,15 @@ def _any_nan(arrays: Mapping[str, Array], sequences: int) -> Array:
     return jnp.stack([jnp.zeros(sequences, bool), *flags]).any(axis=0)
 
 
-def _require_causal_order(behaviour: Behaviour, generated: list[str]) -> None:
+def _require_causal_order(data: ResponseData, generated: list[str]) -> None:
     """The response must reach the observer, and may read nothing that follows it."""
-    response, info = behaviour.candidate.response, behaviour.info
+    response, info = data.model, data.info
     late = [
-        name
-        for name in map(behaviour.column_behind, behaviour.pilot.inputs)
-        if (name in info.outputs and name not in info.before)
-        or fold(name) in map(fold, generated)
-        or (name == PREVIOUS and response.indicators)
+        source
+        for name, (source, lag) in data.sources.items()
+        if (not lag and source in info.outputs and source not in info.before)
+        or (fold(source) in map(fold, generated) and (not lag or name in response.indicators))
+        or (source == PREVIOUS and (lag or response.indicators))
     ]
     if late:
         raise InputError(
@@ -287,7 +486,7 @@ def _require_causal_order(behaviour: Behaviour, generated: list[str]) -> None:
     if response.centre:
         raise InputError("With an environment, a predictor's mean is not known in time. Give centre=False.")
     chooses_arms = isinstance(response, Choice) and response.arms
-    arms = info.chosen or (behaviour.observer.integer_covariates if chooses_arms else ())
+    arms = info.chosen or (data.observer.integer_covariates if chooses_arms else ())
     if arms and set(arms).isdisjoint(generated):
         raise InputError(
             f"The environment doesn't return {listed(arms)}, so the observer would learn about the real "

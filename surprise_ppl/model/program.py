@@ -210,7 +210,11 @@ class Program:
             only_compared = uses and uses <= {"eq", "ne", "index"}
             if (len(labels) != 2 and not only_compared) or _are_amounts(labels):
                 raise InputError(
-                    f"{holds}, but {'the model uses it' if self.sites else 'it is used'} as a number."
+                    f"{holds}, but {'the model uses it' if self.sites else 'it is used'} as a number. Labels "
+                    f"arrive as 0, 1 and so on. Write `jnp.array({labels})[{name}]` if it is the labels "
+                    "themselves that you mean, or else leave out `categories`."
+                    if _are_amounts(labels)
+                    else f"{holds}, but {'the model uses it' if self.sites else 'it is used'} as a number."
                 )
 
     @cached_property

@@ -225,6 +225,7 @@ def plot_responses(
     sources: xr.Dataset | Mapping[str, xr.Dataset],
     *,
     outcome: str | None = "x",
+    response: str = "response",
     path: Destination = None,
     **sequence: Any,
 ) -> Figure:
@@ -234,14 +235,14 @@ def plot_responses(
     """
     named = {"response": sources} if isinstance(sources, xr.Dataset) else sources
     for name, data in named.items():
-        if "response" not in data:
-            raise InputError(f"The data set {name!r} has no variable 'response'.")
+        if response not in data:
+            raise InputError(f"The data set {name!r} has no variable {response!r}.")
     with new_figure((8, 3), path) as figure:
         axes = figure.subplots()
         for number, ((name, data), colour) in enumerate(zip(named.items(), cycle(COLOURS), strict=False)):
-            position = first_sequence(data, [str(d) for d in data["response"].dims if d != TRIAL], sequence)
+            position = first_sequence(data, [str(d) for d in data[response].dims if d != TRIAL], sequence)
             shown = data.isel({**position, TRIAL: slice(WINDOW)})
-            values, labels = encode(shown["response"])
+            values, labels = encode(shown[response])
             if number == 0:
                 place = ", ".join(f"{dim} {short_text(shown[dim].item())}" for dim in position)
                 set_title(axes, escaped(place))
@@ -250,7 +251,7 @@ def plot_responses(
                 if labels:
                     axes.set_yticks(range(len(labels)), [tick_label(label) for label in labels])
             axes.plot(shown[TRIAL], values, ".-", color=colour, linewidth=0.8, ms=3, label=escaped(name))
-        axes.set(xlabel="trial", ylabel="response")
+        axes.set(xlabel="trial", ylabel=escaped(response))
         add_legend(axes)
     return figure
 
@@ -258,12 +259,18 @@ def plot_responses(
 def plot_learning_rates(rates: xr.Dataset, *, path: Destination = None) -> Figure:
     """What `sp.learning_rates` found, with standard errors over subjects. The first source is in black."""
     curves = [name for name in _CURVES if name in rates]
+    lines = {str(source): rates.sel(source=source) for source in rates["source"].values}
+    for group in rates[curves[0]].dims[1:-1]:
+        lines = {
+            f"{n}, {level}": own.sel({group: level})
+            for n, own in lines.items()
+            for level in rates[group].values
+        }
     with new_figure((1.5 + 3.4 * len(curves), 3), path) as figure:
         panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
         for axes, name in zip(panels, curves, strict=True):
-            styles = zip(["black", *COLOURS * len(rates["source"])], cycle(_MARKERS), strict=False)
-            for source, (colour, marker) in zip(rates["source"].values, styles, strict=False):
-                own = rates.sel(source=source)
+            styles = zip(["black", *COLOURS * len(lines)], cycle(_MARKERS), strict=False)
+            for (source, own), (colour, marker) in zip(lines.items(), styles, strict=False):
                 style = {"color": colour, "marker": marker, "ms": 3.5, "lw": 1, "label": escaped(source)}
                 axes.errorbar(own[own[name].dims[0]], own[name], own[f"{name}_se"], **style)
             axes.set_xlabel(_CURVES[name])

@@ -1,11 +1,13 @@
 """The interface of a response model, and the readout that takes a value from the observer's belief.
 
-Arrays have the axes (sequence, trial, …), and parameters (sequence, 1). A response model's inputs are the
-data's columns, the observer's outputs, and `<summary>_last`. That is the belief as the last trial left it,
-before a rule forgets it or mixes it with the prior. On a first trial it is the prior.
+Arrays have the axes (sequence, trial, …), and parameters (sequence, 1 or trial). A response model's inputs
+are the data's columns, the observer's outputs, either as `<name>_lag<trials>`, and `<summary>_last`. That is
+the belief as the last trial left it, before a rule forgets it or mixes it with the prior. On a first trial it
+is the prior.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
@@ -17,6 +19,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from surprise_ppl.checks import ARGUMENT
 from surprise_ppl.data import fold
 from surprise_ppl.errors import InputError, listed
 from surprise_ppl.learner import named_arguments
@@ -26,11 +29,49 @@ from surprise_ppl.plan import AFTER
 RESPONSE, PREDICTION, PREVIOUS, VALUES = "response", "prediction", "previous", "values"
 BEFORE, LAST = "_before", "_last"
 STATISTICS = ("mean", "mode")
+OFFERED = "<offered>"  # This input has the options on offer along its last axis, and −1 in an empty place.
 
 type Parameter = Any  # a number, a DataArray to align, or a prior
 type Arrays = Mapping[str, Any]
 type Timing = Literal["before", "after"]
 type ReadoutChoice = str | Callable[..., Any]
+
+
+class Lagged(str):
+    """The name of an earlier trial's value, which keeps the user's measure behind it."""
+
+    measure: MeasureFunction | None = None
+
+
+def lagged(output: str | MeasureFunction, trials: int = 1) -> str:
+    """An output, a column or your own measure, as it was that many trials earlier in the sequence.
+
+    It stands wherever a predictor or a readout does. It is a name such as "shannon_lag1", which a function
+    may also take as an argument. A trial on which it is undefined drops out of the likelihood.
+    """
+    ARGUMENT.whole(1, trials=trials)
+    source, earlier = split_lag(name_of(output))
+    name = Lagged(f"{source}_lag{earlier + trials}")
+    name.measure = measure_behind(output)
+    return name
+
+
+def split_lag(name: str) -> tuple[str, int]:
+    """Return what a name is a lag of, and by how many trials. Any other name has a lag of 0."""
+    found = re.fullmatch(r"(.+)_lag([1-9]\d*)", name)
+    return (found[1], int(found[2])) if found else (name, 0)
+
+
+def measure_behind(choice: Any) -> MeasureFunction | None:
+    return choice if callable(choice) else getattr(choice, "measure", None)
+
+
+def delayed(values: Any, trials: int) -> Any:
+    """Move (sequence, trial, …) values that many trials later, with NaN before them."""
+    if not trials:
+        return values
+    arrays = values.__array_namespace__()
+    return arrays.concat([arrays.full_like(values[:, :trials], np.nan), values[:, :-trials]], axis=1)
 
 
 class ObserverInfo(NamedTuple):
@@ -54,6 +95,7 @@ class ObserverInfo(NamedTuple):
     covariates: tuple[str, ...]  # the other arguments that take one number from the data on each trial
     indices: Collection[str]  # the covariates that could select an element of a latent site
     unfed_index: str | None  # an argument that looks like an index, but that no column feeds
+    variable: str = RESPONSE  # the variable of the data that holds the response
     chosen: tuple[str, ...] = ()  # the arguments that hold the response
     chooses: bool = False  # whether the response decides what is observed
 
@@ -68,9 +110,9 @@ class Levels(NamedTuple):
 class RangeError(InputError):
     """Some responses are impossible under the model. The caller adds the place of the first."""
 
-    def __init__(self, requirement: str, flags: np.ndarray) -> None:
+    def __init__(self, requirement: str, flags: np.ndarray, cure: str = "") -> None:
         super().__init__(requirement)
-        self.flags = flags
+        self.flags, self.cure = flags, cure
 
 
 class Pilot(NamedTuple):
@@ -93,9 +135,9 @@ class Pilot(NamedTuple):
         if not self.given.size:
             raise InputError(f"There are no responses to take the scale of `{name}` from. Give it a value.")
 
-    def require_range(self, allowed: np.ndarray, requirement: str) -> None:
+    def require_range(self, allowed: np.ndarray, requirement: str, cure: str = "") -> None:
         if (outside := ~allowed & ~np.isnan(self.responses)).any():
-            raise RangeError(requirement, outside)
+            raise RangeError(requirement, outside, cure)
 
 
 class Kind(IntEnum):
@@ -106,20 +148,41 @@ class Kind(IntEnum):
     SPIKE = 2  # a density narrower than the responses' precision, whose height is therefore arbitrary
 
 
+class Past(NamedTuple):
+    """What a response may depend on, of those before it in its sequence."""
+
+    response: Any  # the latest one, or NaN
+    error: Any  # the noise in the latest one that was not a repeat
+    gap: Any  # the trials since that one, or 0 if there is none
+
+    @classmethod
+    def of(cls, previous: Any) -> Past:
+        return cls(previous, jnp.zeros(previous.shape), jnp.zeros(previous.shape, int))
+
+
 class Scorer:
     """A response model's likelihood and sampler. A subclass is hashable, so that it is compiled once."""
 
     discrete = False
+    can_draw = True
 
-    def prepare(self, responses: np.ndarray, previous: np.ndarray) -> Any:
+    def prepare(self, responses: np.ndarray, previous: np.ndarray, scored: np.ndarray) -> Any:
         """Compute once what `log_density` needs of the responses, which hold no NaN."""
-        return responses
+        raise NotImplementedError
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
         raise NotImplementedError
 
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, past: Past) -> Array:
         raise NotImplementedError
+
+    def past(self, inputs: Arrays, parameters: Arrays, prepared: Any, previous: Array) -> Past:
+        """Return each trial's past, as the real responses made it."""
+        return Past.of(previous)
+
+    def after(self, past: Past, inputs: Arrays, parameters: Arrays, responses: Array) -> Past:
+        """Return the next trial's past, given one trial's simulated responses, which are NaN if missing."""
+        return past._replace(response=jnp.where(jnp.isnan(responses), past.response, responses))
 
     def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
         """Return the `Kind` of likelihood that each response has."""
@@ -130,11 +193,17 @@ class Response:
     """The base class of response models, each of which is a frozen dataclass."""
 
     centre = False  # whether each input has its mean over the subject's responses subtracted
+    optional: tuple[str, ...] = ()  # the parameters that `resolve` may drop
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         """The parameters by name. None stands for a default that `resolve` fills in."""
         raise NotImplementedError
+
+    @property
+    def offers(self) -> tuple[str, ...]:
+        """The columns from which the input `OFFERED` is made."""
+        return ()
 
     @property
     def indicators(self) -> Mapping[str, tuple[str, Any]]:
@@ -147,7 +216,7 @@ class Response:
         A readout is one if it takes the `beliefs`, or one of the observer's `parameters`.
         """
         if not callable(readout := getattr(self, "readout", None)):
-            return []
+            return [measure] if (measure := measure_behind(readout)) else []
         needed = {name for name, one in named_arguments(readout).items() if one.default is one.empty}
         return [readout] if needed & {BELIEFS, *parameters} else []
 
@@ -179,6 +248,15 @@ class Response:
                 values, above = np.asarray(value), np.greater if np.isinf(high) else np.greater_equal
                 if values.dtype.kind not in "iuf" or not np.all(above(values, low) & (values <= high)):
                     raise InputError(f"{must} a prior or a number {span}, not {value!r}.")
+
+
+def is_prior(value: Parameter) -> bool:
+    return isinstance(value, dist.Distribution)
+
+
+def those_given(model: Response, *names: str) -> dict[str, Parameter]:
+    """Return those of a model's optional parameters that are not None."""
+    return {name: getattr(model, name) for name in names if getattr(model, name) is not None}
 
 
 def logit_normal(median: float, sd: float) -> dist.Distribution:
@@ -218,12 +296,16 @@ def inputs_from(outputs: Arrays, names: Iterable[str]) -> dict[str, Any]:
 def arguments_to_fill(function: Callable[..., Any], observer: ObserverInfo) -> tuple[str, ...]:
     """Name the arguments to fill by name. One keeps its default only if no output or column has its name."""
     columns, bound = set(map(fold, observer.columns)), getattr(function, "keywords", {})
+
+    def exists(name: str) -> bool:
+        return bool(outputs_behind(name, observer.outputs)) or fold(name) in columns
+
     return tuple(
         name
         for name, p in inspect.signature(function).parameters.items()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         and name not in bound
-        and (p.default is p.empty or outputs_behind(name, observer.outputs) or fold(name) in columns)
+        and (p.default is p.empty or exists(name) or exists(split_lag(name)[0]))
     )
 
 
@@ -279,7 +361,7 @@ class Readout(NamedTuple):
         return jax.eval_shape(lambda inputs: self(inputs), dict(pilot.inputs)).shape[2:]
 
     def is_probability(self, observer: ObserverInfo) -> bool:
-        stem = self.inputs[0].removesuffix(BEFORE).removesuffix(LAST).removesuffix(AFTER)
+        stem = split_lag(self.inputs[0])[0].removesuffix(BEFORE).removesuffix(LAST).removesuffix(AFTER)
         return self.function in (None, _row) and stem in observer.probabilities
 
 
@@ -305,7 +387,7 @@ def learners_output(observer: ObserverInfo, *usual: str) -> str:
 def _timed(name: str, suffix: str, observer: ObserverInfo) -> str:
     """Name the input that `name` means at the time of the response. It may use nothing that comes later."""
     predicts_choice = set(observer.chosen) & set(observer.before.get(name, ()))
-    if predicts_choice or fold(name) in map(fold, (RESPONSE, *observer.chosen)):
+    if predicts_choice or fold(name) in map(fold, (observer.variable, *observer.chosen)):
         raise InputError(f"The readout can't use {name!r}, which depends on the response that it explains.")
     if not suffix:
         return name + AFTER if name != PREDICTION and name + AFTER in observer.outputs else name

@@ -6,18 +6,21 @@ can't tell the two apart, so `Choice` must be told.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
 from scipy.optimize import linear_sum_assignment
 
-from surprise_ppl.errors import InputError, listed
+from surprise_ppl.data.names import as_list
+from surprise_ppl.drivers.request import fixed
+from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.responses import base
 from surprise_ppl.responses.base import RESPONSE, Arrays, ObserverInfo, Parameter, Pilot, Readout, Response
 from surprise_ppl.responses.custom import Custom
@@ -28,8 +31,9 @@ _CLEAR_KAPPA, _CLEAR_Z = 0.4, 5.0  # Agreement is clear if Cohen's kappa, or its
 
 @dataclass(frozen=True, kw_only=True)
 class Choice(Response):
-    """P(option k) = (1 − lapse)·softmax(inverse_temperature·values)ₖ + lapse/options.
+    """P(option k) = (1 − lapse)·softmax(logits)ₖ + lapse/options.
 
+    The logit of k is inverse_temperature·valueₖ + biasₖ, plus `perseveration` if k was the last choice.
     The values come from the belief before the trial's outcome: each outcome's probability, or each arm's
     expected reward. Options count from 0, or are the outcome's own labels.
 
@@ -40,21 +44,77 @@ class Choice(Response):
             `values` for a choice among arms, and otherwise its `prediction`.
         arms: Whether the options are the arms of a bandit, each with its own element of the latent site.
             By default they are if the response feeds, or equals, one of the observer's arguments.
+        perseveration: Added to the logit of the latest choice in the sequence. Missed trials are passed over.
+        bias: A list with an entry for each option, or a mapping from some of them, reported as
+            `bias_<option>`. One value is the bias to the second of two options. With more, one prior holds
+            for each option after the first.
+        offered: The columns that name the options on offer, if those change. A cell may be empty. The
+            response is the option, not its place.
     """
 
     readout: base.ReadoutChoice = "mean"
     inverse_temperature: Parameter = None
     lapse: Parameter = None
     arms: bool | None = None
+    perseveration: Parameter = None
+    bias: Parameter | Sequence[Parameter] | Mapping[Any, Parameter] = None
+    offered: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         base.require_readout(self.readout)
         self._require_within(0, math.inf, "inverse_temperature")
         self._require_within(0, 1, "lapse")
+        if isinstance(self.bias, fixed | np.ndarray | jax.Array):
+            vars(self)["bias"] = np.asarray(getattr(self.bias, "value", self.bias)).tolist()
+        if not all(isinstance(name, str) for name in self.offers):
+            raise InputError(f"`offered` must name columns, not be {self.offered!r}.")
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return {"inverse_temperature": self.inverse_temperature, "lapse": self.lapse}
+        usual = {"inverse_temperature": self.inverse_temperature, "lapse": self.lapse}
+        biases = {name: bias for name, (_, bias) in self._biases.items()}
+        return usual | base.those_given(self, "perseveration") | biases
+
+    @property
+    def _biases(self) -> dict[str, tuple[Any, Parameter]]:
+        """Each bias by its name, with the key or the position under which it was given."""
+        if not isinstance(self.bias, Mapping | list | tuple):
+            return {} if self.bias is None else {"bias": (1, self.bias)}
+        pairs = self.bias.items() if isinstance(self.bias, Mapping) else enumerate(self.bias)
+        # A slash would split the name into groups when the fit is saved.
+        return {f"bias_{key}".replace("/", "_"): (key, bias) for key, bias in pairs}
+
+    @property
+    def offers(self) -> tuple[str, ...]:
+        return tuple(as_list(() if self.offered is None else self.offered))
+
+    def with_parameters(self, values: Mapping[str, Parameter]) -> Self:
+        others = dict(values)
+        biases = {key: others.pop(name, bias) for name, (key, bias) in self._biases.items()}
+        if isinstance(self.bias, list | tuple):
+            return replace(self, bias=[*biases.values()], **others)
+        return replace(self, bias=biases if isinstance(self.bias, Mapping) else biases.get(1), **others)
+
+    def _with_biases(self, options: Sequence[Any]) -> tuple[Self, tuple[tuple[str, int], ...]]:
+        """Return the model with a parameter for each bias, and the position of each one's option."""
+        model, names = self, list(map(str, options))
+        if isinstance(self.bias, dist.Distribution) and len(options) > 2:
+            model = replace(self, bias=dict.fromkeys(options[1:], self.bias))
+        keys = {name: key for name, (key, _) in model._biases.items()}
+        if isinstance(model.bias, Mapping):
+            for key in set(map(str, keys.values())) - set(names):
+                raise InputError(f"`bias` has {key!r}, which is not an option. {suggest(key, names)}")
+            return model, tuple((name, names.index(str(key))) for name, key in keys.items())
+        if "bias" in keys:
+            suits = len(options) == 2 or not np.any(self.bias)
+        else:
+            suits = len(keys) in (0, len(options))
+        if not suits:
+            raise InputError(
+                f"The options are {listed(options)}, so `bias` needs a list of {len(options)}, or a mapping "
+                f"such as {{{options[-1]!r}: ...}}."
+            )
+        return model, tuple(keys.items())
 
     def _has_arms(self, observer: ObserverInfo) -> bool:
         return observer.chooses if self.arms is None else self.arms
@@ -91,34 +151,66 @@ class Choice(Response):
                 f"{listed(observer.outcome_labels or ()) or 'numbers'}. Make them match with `recode`."
             )
         options = shape[0] if shape else 2
-        pilot.require_range(
-            np.isin(pilot.responses, np.arange(options)),
-            f"A choice among {options} options must be a whole number from 0 to {options - 1}",
-        )
+        _require_options(pilot, options, observer.variable, arms)
+        labels = pilot.labels or (None if arms else observer.outcome_labels)
+        model, biases = self._with_biases(labels if labels and len(labels) == options else range(options))
         unit = 1.0 if not arms or readout.is_probability(observer) else 2 * observer.outcome_sd
         priors = {"inverse_temperature": base.log_normal(5 / unit, 1.25), "lapse": base.logit_normal(0.03, 1)}
         defaults = {name: priors[name] for name, value in self.parameters.items() if value is None}
-        return replace(self, arms=arms).with_parameters(defaults), _Softmax(readout)
+        return replace(model, arms=arms).with_parameters(defaults), _Softmax(readout, biases)
+
+
+def _require_options(pilot: Pilot, options: int, variable: str, arms: bool) -> None:
+    codes, cure = list(range(1, options + 1)), ""
+    if np.isin(pilot.given, codes).all():
+        recoding = {variable: {code: code - 1 for code in codes}}
+        setting = f"categories={ {variable: codes} }" if arms else f"recode={recoding}"
+        cure = f" If the options count from 1, give sp.read_trials {setting}."
+    whole = f"a whole number from 0 to {options - 1}"
+    allowed = np.isin(pilot.responses, np.arange(options))
+    pilot.require_range(allowed, f"A choice among {options} options must be {whole}", cure)
+    if (offered := pilot.inputs.get(base.OFFERED)) is not None:
+        if not (known := np.isin(offered, np.arange(-1, options)) | np.isnan(offered)).all():
+            raise InputError(f"An option in `offered` must be {whole}, not {offered[~known][0]:g}.")
+        pilot.require_range(
+            (offered == pilot.responses[..., None]).any(axis=-1),
+            "A choice must be one of the options that `offered` names on its trial",
+        )
 
 
 @dataclass(frozen=True)
 class _Softmax(base.Scorer):
     readout: Readout
+    biases: tuple[tuple[str, int], ...]  # each parameter, with its option
     discrete = True
 
-    def _probabilities(self, inputs: Arrays, parameters: Arrays) -> Array:
+    def _probabilities(self, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
         """Return each option's probability, with the options on the first axis."""
         values, lapse = self.readout(inputs), parameters["lapse"]
         values = jnp.stack([1 - values, values]) if values.ndim == 2 else jnp.moveaxis(values, -1, 0)
-        shares = jax.nn.softmax(parameters["inverse_temperature"] * values, axis=0)
-        return jnp.maximum((1 - lapse) * shares + lapse / len(values), jnp.finfo(shares.dtype).tiny)
+        logits, options = parameters["inverse_temperature"] * values, np.arange(len(values))[:, None, None]
+        if "perseveration" in parameters:
+            logits += parameters["perseveration"] * (previous == options)
+        for name, option in self.biases:
+            logits += parameters[name] * (options == option)
+        if base.OFFERED in inputs:
+            offered = (inputs[base.OFFERED] == options[..., None]).any(axis=-1)
+            shares, lapses = jax.nn.softmax(logits, 0, offered), lapse * offered / offered.sum(axis=0)
+        else:
+            shares, lapses = jax.nn.softmax(logits, axis=0), lapse / len(values)
+        return jnp.maximum((1 - lapse) * shares + lapses, jnp.finfo(shares.dtype).tiny)
+
+    def prepare(self, responses: np.ndarray, previous: np.ndarray, scored: np.ndarray) -> Any:
+        return responses, previous
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
-        options = enumerate(self._probabilities(inputs, parameters))
-        return jnp.log(sum(jnp.where(prepared == option, share, 0) for option, share in options))
+        responses, previous = prepared
+        options = enumerate(self._probabilities(inputs, parameters, previous))
+        return jnp.log(sum(jnp.where(responses == option, share, 0) for option, share in options))
 
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
-        logs = jnp.nan_to_num(jnp.log(self._probabilities(inputs, parameters)))  # With no values, it guesses.
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, past: base.Past) -> Array:
+        # With no values, it guesses.
+        logs = jnp.nan_to_num(jnp.log(self._probabilities(inputs, parameters, past.response)))
         return jax.random.categorical(key, logs, 0).astype(float)
 
 

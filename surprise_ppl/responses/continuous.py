@@ -18,7 +18,7 @@ from surprise_ppl.errors import InputError, listed, suggest
 from surprise_ppl.measures import MeasureFunction, name_of
 from surprise_ppl.numerics.circle import wrapped
 from surprise_ppl.responses import base
-from surprise_ppl.responses.base import Arrays, Kind, ObserverInfo, Parameter, Pilot, Readout, Response
+from surprise_ppl.responses.base import Arrays, Kind, ObserverInfo, Parameter, Past, Pilot, Readout, Response
 
 _COMMON_REPEATS = 0.1  # `repeat` is fitted by default if this share of reports are repeats.
 _ROUNDING = 1e-9  # Reports are equal if they differ by this share of their range.
@@ -42,6 +42,9 @@ class Estimate(Response):
         noise: The scale of the noise, in the reports' unit.
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
         repeat: By default it is fitted if a tenth of all reports repeat the last one, and is otherwise 0.
+        repeat_slope: Added to the logit of `repeat` for each unit of the error that a repeat would make: the
+            distance from the last report to the readout.
+        autocorrelation: Makes the noise AR(1), with `noise` as the scale of each step.
         period: A full turn, if reports are angles: 360 for degrees. The noise is then cut off at half a turn.
         bounds: The ends of the scale, where all that would lie beyond them is reported. For a probability
             they default to (0, 1).
@@ -53,14 +56,19 @@ class Estimate(Response):
     noise: Parameter = None
     degrees: Parameter = None
     repeat: Parameter = None
+    repeat_slope: Parameter = None
+    autocorrelation: Parameter = None
     period: float | None = None
     bounds: tuple[float, float] | None = None
+    optional = ("repeat",)
 
     def __post_init__(self) -> None:
         ARGUMENT.one_of(("before", "after"), timing=self.timing)
         base.require_readout(self.readout)
-        self._require_within(0, math.inf, "noise", "degrees")
+        _require_noise(self)
         self._require_within(0, 1, "repeat")
+        if self.repeat_slope is not None and isinstance(self.repeat, Real) and self.repeat in (0, 1):
+            raise InputError("`repeat_slope` needs a `repeat` between 0 and 1. Give it a prior, or omit it.")
         if self.period is not None:
             ARGUMENT.positive(period=self.period)
         if self.bounds is not None:
@@ -73,7 +81,8 @@ class Estimate(Response):
     @property
     def parameters(self) -> dict[str, Parameter]:
         never_repeats = isinstance(self.repeat, Real) and not self.repeat
-        return _noise_parameters(self) | ({} if never_repeats else {"repeat": self.repeat})
+        repeats = {"repeat": self.repeat, **base.those_given(self, "repeat_slope")}
+        return _noise_parameters(self) | ({} if never_repeats else repeats)
 
     def _readout(self, observer: ObserverInfo) -> Readout:
         suffix = "" if self.timing == "after" else base.LAST if observer.drifts else base.BEFORE
@@ -90,7 +99,9 @@ class Estimate(Response):
                 f"An estimate is one number, but its readout has shape {shape}. Pick one with a function, as "
                 f"in readout=lambda {readout.inputs[0]}: {readout.inputs[0]}[0]."
             )
-        readout_period = None if readout.function else observer.periods.get(readout.inputs[0])
+        readout_period = (
+            None if readout.function else observer.periods.get(base.split_lag(readout.inputs[0])[0])
+        )
         period = self.period or readout_period
         ends = self.bounds or ((0, 1) if readout.is_probability(observer) else None)
         bounds = (float(ends[0]), float(ends[1])) if ends else None
@@ -102,7 +113,8 @@ class Estimate(Response):
             model = replace(model, noise=base.log_normal(spread / 5, 1.5))
         if self.repeat is None:
             common = _repeats(pilot.responses, pilot.previous).sum() > _COMMON_REPEATS * pilot.given.size
-            model = replace(model, repeat=base.logit_normal(0.2, 1.5) if common else 0)
+            fitted = common or self.repeat_slope is not None
+            model = replace(model, repeat=base.logit_normal(0.2, 1.5) if fitted else 0)
         unit = period / readout_period if period and readout_period else 1.0
         return model, _EstimateScorer(readout, unit, period, bounds, "repeat" in model.parameters)
 
@@ -137,56 +149,121 @@ def _ends(responses: np.ndarray, bounds: tuple[float, float] | None) -> np.ndarr
 
 class _Reports(NamedTuple):
     values: Any
-    first: Any
-    repeated: Any
-    at_an_end: tuple[Any, ...]  # These are indices, since tail probabilities cost too much for every trial.
-    side: Any
+    earlier: Any  # the trial of the latest earlier response that was not a repeat
+    gap: Any  # the trials since then, or 0 if there is none
+    previous: Any = None
+    repeated: Any = None
+    at_an_end: tuple[Any, ...] = ()  # These are indices, since tail probabilities cost too much for all.
+    side: Any = None
+
+    @classmethod
+    def of(cls, values: np.ndarray, fresh: np.ndarray, *others: Any) -> _Reports:
+        trials = np.arange(fresh.shape[1])
+        latest = np.maximum.accumulate(np.where(fresh, trials, -1), axis=1)
+        earlier = np.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+        return cls(values, np.maximum(earlier, 0), np.where(earlier < 0, 0, trials - earlier), *others)
+
+
+class _NoisyScorer(base.Scorer):
+    """A response is a centre plus noise, which may be AR(1).
+
+    If the noise was last seen as e, g trials ago, it now has the location ρᵍ·e and the scale
+    noise·√((1 − ρ²ᵍ)/(1 − ρ²)). At a sequence's first response, ρᵍ is 0.
+    """
+
+    repeats = False
+
+    def _errors(self, inputs: Arrays, parameters: Arrays, values: Array) -> Array:
+        """Return the noise in responses, given them on the scale on which it is added."""
+        raise NotImplementedError
+
+    def _transformed(self, responses: Any) -> Any:
+        return responses
+
+    def _noise(self, parameters: Arrays, past: Past) -> tuple[Any, Array]:
+        """Return the location and the scale."""
+        if (rho := parameters.get("autocorrelation")) is None:
+            return 0, parameters["noise"]
+        carried = jnp.where(past.gap > 0, rho ** jnp.maximum(past.gap, 1).astype(float), 0)
+        return carried * past.error, parameters["noise"] * jnp.sqrt((1 - carried**2) / (1 - rho**2))
+
+    def past(self, inputs: Arrays, parameters: Arrays, prepared: _Reports, previous: Any) -> Past:
+        errors = self._errors(inputs, parameters, prepared.values)
+        return Past(previous, jnp.take_along_axis(errors, prepared.earlier, axis=1), prepared.gap)
+
+    def after(self, past: Past, inputs: Arrays, parameters: Arrays, responses: Array) -> Past:
+        fresh = ~jnp.isnan(responses) & ~((responses == past.response) & self.repeats)
+        errors = self._errors(inputs, parameters, self._transformed(responses))
+        return Past(
+            super().after(past, inputs, parameters, responses).response,
+            jnp.where(fresh, errors, past.error),
+            jnp.where(fresh, 1, past.gap + (past.gap > 0)),
+        )
 
 
 @dataclass(frozen=True)
-class _EstimateScorer(base.Scorer):
+class _EstimateScorer(_NoisyScorer):
     readout: Readout
     unit: float  # the reports' units in one unit of the readout
     period: float | None
     bounds: tuple[float, float] | None
-    repeats: bool
+    repeats: bool = False
 
-    def prepare(self, responses: np.ndarray, previous: np.ndarray) -> _Reports:
+    def prepare(self, responses: np.ndarray, previous: np.ndarray, scored: np.ndarray) -> _Reports:
         repeated, ends = _repeats(responses, previous), _ends(responses, self.bounds)
-        return _Reports(responses, np.isnan(previous), repeated, np.nonzero(ends), ends[ends != 0])
+        fresh = scored & ~(repeated & self.repeats)
+        return _Reports.of(responses, fresh, previous, repeated, np.nonzero(ends), ends[ends != 0])
+
+    def _shortest(self, error: Array) -> Array:
+        return wrapped(error, self.period, -self.period / 2) if self.period else error
+
+    def _errors(self, inputs: Arrays, parameters: Arrays, values: Array) -> Array:
+        return self._shortest(values - self.unit * self.readout(inputs))
+
+    def _log_chances(self, inputs: Arrays, parameters: Arrays, previous: Array) -> tuple[Array, Array]:
+        """Return the log probabilities of a repeat and of a fresh report."""
+        log_repeat, log_fresh = jnp.log(parameters["repeat"]), jnp.log1p(-parameters["repeat"])
+        if "repeat_slope" not in parameters:
+            return jax.lax.optimization_barrier((log_repeat, log_fresh))
+        distance = jnp.abs(self._errors(inputs, parameters, jnp.nan_to_num(previous)))
+        logit = log_repeat - log_fresh + parameters["repeat_slope"] * distance
+        return jax.nn.log_sigmoid(logit), jax.nn.log_sigmoid(-logit)
 
     def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
         repeated = _repeats(pilot.responses, pilot.previous) & self.repeats
         return np.where(repeated | (_ends(pilot.responses, self.bounds) != 0), Kind.MASS, Kind.DENSITY)
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: _Reports) -> Array:
-        scale, degrees, ends = parameters["noise"], parameters.get("degrees"), prepared.at_an_end
-        error, rows = prepared.values - self.unit * self.readout(inputs), ends[0]
-        log_total, log_peak = jnp.log(scale), t_log_density(jnp.zeros_like(scale), degrees)
+        degrees, ends = parameters.get("degrees"), prepared.at_an_end
+        shift, scale = self._noise(parameters, self.past(inputs, parameters, prepared, None))
+        error = self._errors(inputs, parameters, prepared.values - shift)
+
+        def at_ends(values: Array) -> Array:
+            return values[ends] if values.shape[1] > 1 else values[ends[0], 0]
+
+        log_total, log_peak = jnp.log(scale), t_log_density(jnp.zeros((len(scale), 1)), degrees)
         if self.period:
-            error = wrapped(error, self.period, -self.period / 2)
             log_total += jnp.log1p(-2 * jnp.exp(t_log_tail(self.period / 2 / scale, degrees, log_peak)))
         density = t_log_density(error / scale, degrees) - jax.lax.optimization_barrier(log_total)
-        if len(rows):
-            z = prepared.side * error[ends] / scale[rows, 0]
-            tails = t_log_tail(z, None if degrees is None else degrees[rows, 0], log_peak[rows, 0])
+        if len(ends[0]):
+            z = prepared.side * error[ends] / at_ends(scale)
+            tails = t_log_tail(z, None if degrees is None else at_ends(degrees), at_ends(log_peak))
             density = density.at[ends].set(tails, unique_indices=True)
         if not self.repeats:
             return density
-        repeat = parameters["repeat"]
-        log_repeat, log_fresh = jax.lax.optimization_barrier((jnp.log(repeat), jnp.log1p(-repeat)))
-        density += jnp.where(prepared.first, 0, log_fresh)
+        log_repeat, log_fresh = self._log_chances(inputs, parameters, prepared.previous)
+        density += jnp.where(jnp.isnan(prepared.previous), 0, log_fresh)
         mixed = jnp.where(prepared.repeated, log_repeat, density)
-        if len(rows):  # A fresh report can also land on the end that the last one reached.
-            either = jnp.logaddexp(log_repeat[rows, 0], density[ends])
+        if len(ends[0]):  # A fresh report can also land on the end that the last one reached.
+            either = jnp.logaddexp(at_ends(log_repeat), density[ends])
             either = jnp.where(prepared.repeated[ends], either, density[ends])
             mixed = mixed.at[ends].set(either, unique_indices=True)
         return mixed
 
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, past: Past) -> Array:
         noise_key, repeat_key = jax.random.split(key)
-        centre = self.unit * self.readout(inputs)
-        scale, degrees = parameters["noise"], parameters.get("degrees")
+        (shift, scale), degrees = self._noise(parameters, past), parameters.get("degrees")
+        centre = self.unit * self.readout(inputs) + shift
         if self.period:
             error = _t_draw_within(noise_key, degrees, centre.shape, self.period / 2 / scale)
             reports = (centre + scale * error) % self.period
@@ -194,8 +271,9 @@ class _EstimateScorer(base.Scorer):
             reports = jnp.clip(centre + scale * _t_draw(noise_key, degrees, centre.shape), *self.bounds or ())
         if not self.repeats:
             return reports
-        repeats = jax.random.bernoulli(repeat_key, parameters["repeat"], centre.shape)
-        return jnp.where(repeats & ~jnp.isnan(previous), previous, reports)
+        chance = jnp.exp(self._log_chances(inputs, parameters, past.response)[0])
+        repeats = jax.random.bernoulli(repeat_key, chance, centre.shape)
+        return jnp.where(repeats & ~jnp.isnan(past.response), past.response, reports)
 
 
 @dataclass(frozen=True)
@@ -211,6 +289,7 @@ class Linear(Response):
         slopes: By predictor, per nat or per unit of the column. They are reported as `slope_<predictor>`.
             For three labels or more they are `slope_<predictor>_<level>`: give one prior for them all, or a
             mapping by level.
+        autocorrelation: Makes the noise AR(1), with `noise` as the scale of each step.
         degrees: The noise's degrees of freedom. `math.inf` makes it Gaussian.
     """
 
@@ -222,6 +301,7 @@ class Linear(Response):
     slopes: Mapping[str, Parameter] | None = None
     noise: Parameter = None
     degrees: Parameter = None
+    autocorrelation: Parameter = None
     _indicators: Mapping[str, tuple[str, Any]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -233,7 +313,7 @@ class Linear(Response):
             raise InputError(
                 f"`slopes` has {name!r}, which is not a predictor. {suggest(name, self._slopes)}"
             )
-        self._require_within(0, math.inf, "noise", "degrees")
+        _require_noise(self)
 
     @property
     def _predictors(self) -> Sequence[Any]:
@@ -245,7 +325,7 @@ class Linear(Response):
         return {name: (self.slopes or {}).get(name) for name in map(name_of, self._predictors)}
 
     def measures(self, parameters: Collection[str] = ()) -> list[MeasureFunction]:
-        return [*filter(callable, self._predictors)]
+        return [*filter(None, map(base.measure_behind, self._predictors))]
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -263,8 +343,8 @@ class Linear(Response):
 
     def with_levels(self, levels_of: Callable[[str], base.Levels | None]) -> Self:
         slopes, indicators = dict[str, Parameter](), dict(self._indicators)
-        functions = {name_of(function): function for function in self.measures()}
-        if len(functions) < len(set(self.measures())):
+        functions = {name_of(one): one for one in self._predictors if base.measure_behind(one)}
+        if len(set(map(name_of, self.measures()))) < len(set(self.measures())):
             raise InputError("Two predictors are functions of the same name. Rename one.")
         for name, given in self._slopes.items():
             if name in (*self._indicators, *functions) or (levels := levels_of(name)) is None:
@@ -333,25 +413,33 @@ def _slopes_by_level(name: str, levels: list[Any], given: Parameter) -> dict[Any
 
 
 @dataclass(frozen=True)
-class _LinearScorer(base.Scorer):
+class _LinearScorer(_NoisyScorer):
     predictors: tuple[str, ...]
     log: bool
 
-    def prepare(self, responses: np.ndarray, previous: np.ndarray) -> np.ndarray:
-        return np.log(responses) if self.log else responses
+    def _transformed(self, responses: Any) -> Any:
+        return responses.__array_namespace__().log(responses) if self.log else responses
+
+    def prepare(self, responses: np.ndarray, previous: np.ndarray, scored: np.ndarray) -> _Reports:
+        return _Reports.of(self._transformed(responses), scored)
 
     def _mean(self, inputs: Arrays, parameters: Arrays) -> Array:
         return parameters["intercept"] + sum(parameters[_SLOPE + n] * inputs[n] for n in self.predictors)
 
-    def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
-        """This is the density of the response itself, so that fits with and without `log` can be compared."""
-        z = (prepared - self._mean(inputs, parameters)) / parameters["noise"]
-        density = t_log_density(z, parameters.get("degrees")) - jnp.log(parameters["noise"])
-        return density - prepared if self.log else density
+    def _errors(self, inputs: Arrays, parameters: Arrays, values: Array) -> Array:
+        return values - self._mean(inputs, parameters)
 
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
-        error = _t_draw(key, parameters.get("degrees"), previous.shape)
-        values = self._mean(inputs, parameters) + parameters["noise"] * error
+    def log_density(self, inputs: Arrays, parameters: Arrays, prepared: _Reports) -> Array:
+        """This is the density of the response itself, so that fits with and without `log` can be compared."""
+        shift, scale = self._noise(parameters, self.past(inputs, parameters, prepared, None))
+        z = self._errors(inputs, parameters, prepared.values - shift) / scale
+        density = t_log_density(z, parameters.get("degrees")) - jnp.log(scale)
+        return density - prepared.values if self.log else density
+
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, past: Past) -> Array:
+        shift, scale = self._noise(parameters, past)
+        error = _t_draw(key, parameters.get("degrees"), past.response.shape)
+        values = self._mean(inputs, parameters) + shift + scale * error
         return jnp.exp(values) if self.log else values
 
 
@@ -360,7 +448,16 @@ class _LinearScorer(base.Scorer):
 
 def _noise_parameters(model: Estimate | Linear) -> dict[str, Parameter]:
     gaussian = isinstance(model.degrees, float) and np.isposinf(model.degrees)
-    return {"noise": model.noise} | ({} if gaussian else {"degrees": model.degrees})
+    usual = {"noise": model.noise} | ({} if gaussian else {"degrees": model.degrees})
+    return usual | base.those_given(model, "autocorrelation")
+
+
+def _require_noise(model: Estimate | Linear) -> None:
+    model._require_within(0, math.inf, "noise", "degrees")
+    model._require_within(-1, 1, "autocorrelation")
+    rho = model.autocorrelation
+    if not isinstance(rho, dist.Distribution | None) and np.any(np.abs(rho) == 1):
+        raise InputError("`autocorrelation` must lie strictly between -1 and 1.")
 
 
 def _default_degrees(given: Parameter) -> Parameter:

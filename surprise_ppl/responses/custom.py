@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -15,7 +15,7 @@ from numpyro.distributions import Distribution
 
 from surprise_ppl.errors import InputError, suggest
 from surprise_ppl.responses import base
-from surprise_ppl.responses.base import RESPONSE, Arrays, Kind, ObserverInfo, Parameter, Pilot, Response
+from surprise_ppl.responses.base import Arrays, Kind, ObserverInfo, Parameter, Pilot, Response
 
 _PREVIOUS_RESPONSE = "previous_response"
 _OFFSETS = 10.0 ** np.arange(-13, -1)  # A density is probed at these distances, in units of the range.
@@ -65,7 +65,11 @@ class Custom(Response):
             raise InputError(
                 f"The response's function must return a NumPyro distribution of one number, not {found}."
             )
-        scorer = _CustomScorer(self.function, example.support.is_discrete)
+        scorer = _CustomScorer(self.function, example.support.is_discrete, observer.variable)
+        try:
+            jax.eval_shape(example.sample, jax.random.key(0))
+        except NotImplementedError:
+            scorer = replace(scorer, can_draw=False)
         allowed = scorer.on_each_trial(
             lambda fn, response: fn.support(response), pilot.inputs, medians, pilot.previous, pilot.responses
         )
@@ -88,6 +92,8 @@ def _distribution(function: Callable[..., Distribution], arguments: Arrays, prev
 class _CustomScorer(base.Scorer):
     function: Callable[..., Distribution]
     discrete: bool
+    variable: str = base.RESPONSE
+    can_draw: bool = True
 
     def on_each_trial(
         self, use: Callable[..., Any], inputs: Arrays, parameters: Arrays, previous: Any, given: Any
@@ -95,22 +101,22 @@ class _CustomScorer(base.Scorer):
         """Call `use` with each trial's distribution and its element of `given`."""
 
         def one(inputs: Arrays, parameters: Arrays, previous: Array, given: Array) -> Any:
-            arguments = {**inputs, **{name: value[0] for name, value in parameters.items()}}
-            return use(_distribution(self.function, arguments, previous), given)
+            return use(_distribution(self.function, {**inputs, **parameters}, previous), given)
 
-        return jax.vmap(jax.vmap(one, (0, None, 0, 0)))(inputs, parameters, previous, given)
+        axes = {name: 0 if value.shape[1] > 1 else None for name, value in parameters.items()}
+        values = {name: value[:, 0] if axes[name] is None else value for name, value in parameters.items()}
+        return jax.vmap(jax.vmap(one, (0, axes, 0, 0)))(inputs, values, previous, given)
 
-    def prepare(self, responses: np.ndarray, previous: np.ndarray) -> Any:
+    def prepare(self, responses: np.ndarray, previous: np.ndarray, scored: np.ndarray) -> Any:
         return previous, responses.astype(int) if self.discrete else responses
 
     def log_density(self, inputs: Arrays, parameters: Arrays, prepared: Any) -> Array:
         return self.on_each_trial(_log_prob, inputs, parameters, *prepared)[0]
 
-    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, previous: Array) -> Array:
-        keys = jax.random.split(key, previous.shape)
-        return self.on_each_trial(lambda fn, k: fn.sample(k), inputs, parameters, previous, keys).astype(
-            float
-        )
+    def draw(self, key: Array, inputs: Arrays, parameters: Arrays, past: base.Past) -> Array:
+        keys = jax.random.split(key, past.response.shape)
+        drawn = self.on_each_trial(lambda fn, k: fn.sample(k), inputs, parameters, past.response, keys)
+        return drawn.astype(float)
 
     def kinds(self, pilot: Pilot, inputs: Arrays, parameters: Arrays) -> np.ndarray:
         """NumPyro doesn't say where point masses are, so `log_prob` is probed around each response."""
@@ -121,7 +127,7 @@ class _CustomScorer(base.Scorer):
         precision = max(np.diff(values).min(initial=unit) / 2 * (len(values) > 2), 1e-4 * unit)
 
         def shifted(offset: Array) -> Any:
-            moved = {**inputs, RESPONSE: responses + offset} if RESPONSE in inputs else inputs
+            moved = {**inputs, self.variable: responses + offset} if self.variable in inputs else inputs
             return self.on_each_trial(_log_prob, moved, parameters, pilot.previous, responses + offset)
 
         offsets = np.append(unit * _OFFSETS, precision)

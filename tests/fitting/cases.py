@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import xarray as xr
 
 import surprise_ppl as sp
-from surprise_ppl.fitting.likelihood import Behaviour
+from surprise_ppl.fitting.behaviour import Behaviour
 from surprise_ppl.fitting.observer import Candidate, Options
 
 NOISE = 5.0
@@ -54,7 +54,7 @@ def reports(rates, trials=30, noise=3.0, seed=0):
 def checked(model, data, response, rule=HALF, params=None):
     rule = sp.rules.Bayes() if isinstance(model, sp.Learner) else rule
     candidate = Candidate(model, rule, params or {}, response)
-    return Behaviour(candidate, candidate.read(data, None), Options(by=None))
+    return Behaviour(candidate, candidate.read(data, None), Options(by=None)).parts[0]
 
 
 def scored(*arguments, **options):

@@ -21,7 +21,7 @@ FITS = {
     "a silent subject": ({"data": SILENT}, "no responses to fit for subject 's3'"),
     "no responses": ({"data": GOOD.rename(response="respons")}, "no variable 'response'.*mean 'respons'"),
     "percentages": (coins(0.5, 60, 70), r"from 0 to 1.*Found 60 at subject 0, trial 1, and 1 more"),
-    "keys": ({**coins(1, 2, 1), "response": Choice()}, "whole number from 0 to 1. Found 2 at"),
+    "keys": ({**coins(1, 2, 1), "response": Choice()}, "whole number from 0 to 1. Found 2 at.*1: 0, 2: 1"),
     "other labels": ({**coins("l", "r", "l"), "response": Choice()}, "choices are 'l', 'r'"),
     "labelled estimates": (coins("l", "r", "l"), "Estimate needs numbers"),
     "infinite": (coins(0.5, np.inf, 0.5), "must be finite"),
@@ -38,7 +38,12 @@ FITS = {
     "no prior": ({"rule": sp.rules.Delta(0.3)}, "nothing to fit"),
     "pooling": ({"pooling": "partial"}, "`pooling` can't be 'partial'"),
     "pooling by name": ({"pooling": {"m": "none"}}, "'m', which is not fitted"),
-    "an effect by trial": ({"effects": {"rate": "x"}}, "changes within a sequence"),
+    "an effect of amounts": ({"effects": {"rate": "x"}}, "holds amounts.*`covariates`"),
+    "a covariate of labels": ({"covariates": {"rate": "subject"}}, "holds labels.*`effects`"),
+    "a gap in a covariate": (
+        {"data": GOOD.assign(age=("subject", [20, 30, np.nan, 25, 40])), "covariates": {"rate": "age"}},
+        "'age' is missing for subject 's2'",
+    ),
     "a group without pooling": ({"effects": {"rate": "subject"}, "pooling": "none"}, "only between subjects"),
     "confounded effects": (
         {"data": GOOD.assign(day=GOOD.run + 1), "effects": {"rate": ["run", "day"]}},

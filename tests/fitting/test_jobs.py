@@ -62,3 +62,29 @@ def test_compare_and_recover(run):
 def test_mistakes(run, line, message):
     (error,) = run(line, succeeds=False).err.splitlines()
     assert message in error
+
+
+@pytest.mark.slow
+def test_covariates_and_groups(run):
+    table = pd.read_csv("t.csv")
+    table["age"] = table["subject"].map({"s0": 20, "s1": 30, "s2": 40, "s3": 50, "s4": 33})
+    table.assign(old=table["age"] > 35).to_csv("t.csv", index=False)
+    design = "rule=delta 'rule.rate=Beta(2,3)' job.covariates.rate=age job.sampler.draws=100"
+    run(f"job=fit {design} job.group=old")
+    assert_allclose(sp.load("r")["posterior"]["rate_age_slope"].mean(), 0.073, atol=0.015)
+    assert "old" in pd.read_table("r/learning_rate_by_error.tsv")
+    run(f"job=recover {design} job.truth.rate_age_slope=0.1 hydra.run.dir=s")
+    assert pd.read_table("s/effects.tsv")["effect_truth"].tolist() == pytest.approx([0.1])
+
+
+@pytest.mark.slow
+def test_several_responses(command):  # noqa: F811
+    DATA.assign(rt=1 + DATA["x"] ** 2).to_dataframe().reset_index().drop(columns="trial").to_csv(
+        "t.csv", index=False
+    )
+    command(
+        "job=fit dataset=table dataset.path=t.csv dataset.groups=[subject,run] rule=delta rule.rate=0.4 "
+        "job.response.response.kind=estimate job.response.rt.kind=linear job.response.rt.predictors=x_lag1 "
+        "job.sampler.method=map job.sampler.draws=50 job.pooling=complete hydra.run.dir=r"
+    )
+    assert {"rt_noise", "response_noise", "slope_x_lag1"} < set(sp.load("r")["posterior"].data_vars)

@@ -4,6 +4,8 @@ response:
   kind: estimate  # choice, linear or FILE.py:NAME; its arguments go beside it
 pooling: hierarchical  # none or complete; or {parameter: pooling}
 by: subject
+effects: null     # {parameter: column or [columns]}, for groups and conditions
+covariates: null  # the same for amounts
 spreads: null  # {parameter: prior}
 sampler:
   method: nuts  # or map
@@ -11,4 +13,5 @@ sampler:
   warmup: 300
   chains: 4
   target_accept: 0.85
+  max_tree_depth: 8
   tabulate: null

@@ -36,8 +36,8 @@ from surprise_ppl.experiments.terminal import stages
 from surprise_ppl.experiments.tracing import is_learner, parameters_of
 from surprise_ppl.fitting.compare import MODEL, ranked, scores
 from surprise_ppl.fitting.fit import fit
-from surprise_ppl.fitting.model_checks import learning_rates, recover
-from surprise_ppl.fitting.observer import Candidate
+from surprise_ppl.fitting.model_checks import EFFECT_FIGURES, learning_rates, recover
+from surprise_ppl.fitting.observer import Candidate, Responses
 from surprise_ppl.fitting.simulate import simulate
 from surprise_ppl.responses import Choice, Estimate
 from surprise_ppl.rules import Bayes
@@ -61,13 +61,22 @@ def run_fit(
     effects: Any,
     holdout: Any,
     change: str | None,
+    covariates: Any = None,
+    group: str | None = None,
 ) -> Outcome:
     """Fit the parameters that have priors to the data's responses."""
     candidate = own_candidate(study, response)
     options = fit_options(
-        study, sampler, pooling=pooling, by=by, spreads=spreads, effects=effects, holdout=holdout
+        study,
+        sampler,
+        pooling=pooling,
+        by=by,
+        spreads=spreads,
+        effects=effects,
+        covariates=covariates,
+        holdout=holdout,
     )
-    simulations = Simulations(study, by, change)
+    simulations = Simulations(study, by, change, group)
     with stages() as progress:
         result = fit(data=study.data, **candidate.keywords, **options, progress=progress)
     simulations.add(result.attrs["rule"], candidate, result)
@@ -76,10 +85,10 @@ def run_fit(
     summary = summary_of(result)
     shared = summary[~summary["of_a_subject"]]
     columns = [name for name in ("parameter", "mean", "sd", "5%", "95%", "r_hat") if name in summary]
-    group, ranges = "rule" if candidate.owner == "rule" else "observer", learner.ranges(candidate.part)
+    owner, ranges = "rule" if candidate.owner == "rule" else "observer", learner.ranges(candidate.part)
     notes = [
         f"{name} is fixed at {value}. To fit it, give it a prior in quotes, as in "
-        f"'{group}.{name}={_example_prior(*ranges[name])}'."
+        f"'{owner}.{name}={_example_prior(*ranges[name])}'."
         for name, value in learner.parameters(candidate.part).items()
         if isinstance(value, int | float)
     ]
@@ -118,6 +127,8 @@ def run_compare(
     effects: Any,
     holdout: Any,
     change: str | None,
+    covariates: Any = None,
+    group: str | None = None,
 ) -> Outcome:
     """Fit several models to the same responses, and rank them by cross-validation."""
     candidates = listed_candidates(study, models, priors, response)
@@ -125,9 +136,16 @@ def run_compare(
         raise InputError("job.models needs two or more models to compare.")
     JOB.one_of([TRIAL, *(dim for dim in study.sequence_dims if dim != by)], leave_out=leave_out)
     options = fit_options(
-        study, sampler, pooling=pooling, by=by, spreads=spreads, effects=effects, holdout=holdout
+        study,
+        sampler,
+        pooling=pooling,
+        by=by,
+        spreads=spreads,
+        effects=effects,
+        covariates=covariates,
+        holdout=holdout,
     )
-    simulations, doubts = Simulations(study, by, change), []
+    simulations, doubts = Simulations(study, by, change, group), []
     scored, mixing, estimates, parameters = {}, {}, {}, {}
     for name, candidate in candidates.items():  # A fit may be large, so only its summaries are kept.
         with stages(f"{name}: ") as progress, warnings.catch_warnings(action="ignore", category=DrawsWarning):
@@ -179,6 +197,9 @@ def run_recover(
     pooling: Any,
     by: str | None,
     spreads: Any,
+    effects: Any = None,
+    covariates: Any = None,
+    studies: int = 1,
 ) -> Outcome:
     """Simulate responses on the data's sequences and fit them again, to see what the design can tell."""
     if models is None:
@@ -194,10 +215,19 @@ def run_recover(
             response=next(iter(candidates.values())).response,
             truth=_truth(truth, candidates),
             subjects=subjects,
+            studies=studies,
             environment=load_code(environment, "job.environment") if environment else None,
             interval=interval,
             progress=progress,
-            **fit_options(study, sampler, pooling=pooling, by=by, spreads=spreads),
+            **fit_options(
+                study,
+                sampler,
+                pooling=pooling,
+                by=by,
+                spreads=spreads,
+                effects=effects,
+                covariates=covariates,
+            ),
         )
     figures = ["scale", "correlation", "bias", "rmse", "coverage"]
     summary = result[figures].to_dataframe().dropna(subset="coverage").reset_index()
@@ -207,6 +237,12 @@ def run_recover(
         tables["confusion.tsv"] = result["confusion"].to_dataset("winner").to_dataframe().reset_index()
         own_shares = (f"{name} {result['confusion'].loc[name, name].item():.0%}" for name in candidates)
         notes.append(f"Subjects best predicted by the model that made them: {', '.join(own_shares)}.")
+    if "power" in result:
+        tables["effects.tsv"] = result[[*EFFECT_FIGURES, "power"]].to_dataframe().dropna().reset_index()
+        notes += [
+            f"{model}: the interval of {effect} excludes 0 in {power:.0%} of {studies} studies."
+            for (model, effect), power in result["power"].to_series().dropna().items()
+        ]
     drawn = {"recovery.png": lambda path: plot.plot_recovery(result, path=path)}
     return Outcome(result, summary, summary, notes, drawn, tables)
 
@@ -222,7 +258,7 @@ def _truth(truth: Any, candidates: Any) -> Any:
 
 
 def fit_options(study: Study, sampler: Any, **chosen: Any) -> dict[str, Any]:
-    known = ("method", "draws", "warmup", "chains", "target_accept", "tabulate")
+    known = ("method", "draws", "warmup", "chains", "target_accept", "max_tree_depth", "tabulate")
     if not isinstance(sampler, dict) or sampler.keys() - set(known):
         raise InputError(f"job.sampler takes {', '.join(known)}, not {sampler!r}.")
     return {**study.keywords(), **sampler, **chosen, "spreads": with_priors(chosen["spreads"], "job.spreads")}
@@ -318,9 +354,21 @@ def _params(study: Study) -> dict[str, Any]:
     }
 
 
-def _response(settings: Any) -> responses.Response:
+def _response(settings: Any) -> Responses:
+    """Entries that have a `kind` of their own are the models of several variables."""
     if not isinstance(settings, Mapping):
         raise InputError(f"job.response must be a mapping. Write job.response.kind={settings}.")
+    several = {name: own for name, own in settings.items() if isinstance(own, Mapping) and "kind" in own}
+    if not several:
+        return _response_model(settings)
+    for key in settings.keys() - {*several, "kind"}:
+        raise InputError(
+            f"job.response has several variables, so {key!r} must go under one, or have a `kind`."
+        )
+    return {name: _response_model(own) for name, own in several.items()}
+
+
+def _response_model(settings: Mapping[str, Any]) -> responses.Response:
     options = {
         key: value for key, value in with_priors(settings, "job.response").items() if value is not None
     }
@@ -378,31 +426,38 @@ def worst_diagnostics(fit: xr.DataTree) -> dict[str, Any]:
 class Simulations:
     """People's responses beside those simulated at each fit's estimates."""
 
-    def __init__(self, study: Study, by: Any, change: str | None) -> None:
-        if change is not None and change not in study.data:
-            raise InputError(f"job.change names {change!r}, which is not a column of the data.")
-        self._study, self._change, self._by = study, change, by
+    def __init__(self, study: Study, by: Any, change: str | None, group: str | None) -> None:
+        for key, name in (("change", change), ("group", group)):
+            if name is not None and name not in study.data:
+                raise InputError(f"job.{key} names {name!r}, which is not a column of the data.")
+        self._study, self._change, self._group, self._by = study, change, group, by
         self._options = {**study.keywords(), "by": by}
         self._sources, self._responses = {_PEOPLE: study.data}, list[Any]()
 
     def add(self, name: str, candidate: Candidate, fit: xr.DataTree) -> None:
         if not fit.attrs["response_decides_outcome"]:
-            with terminal.working("Simulating"):
-                options: Any = self._options | ({"engine": "auto"} if candidate.owner == "learner" else {})
-                simulated = simulate(data=self._study.data, truth=fit, **candidate.keywords, **options)
+            options: Any = self._options | ({"engine": "auto"} if candidate.owner == "learner" else {})
+            try:
+                with terminal.working("Simulating"):
+                    simulated = simulate(data=self._study.data, truth=fit, **candidate.keywords, **options)
+            except InputError as error:  # The fit is worth keeping without its figures.
+                voiced([f"{name} is left out of the figures of responses. {error}"])
+                return
             self._sources[name] = simulated
-            self._responses.append(candidate.response)
+            self._responses.append(next(iter(candidate.responses.items())))
 
     def files(self) -> tuple[dict[str, Writer], dict[str, pd.DataFrame]]:
         """Return the figures and the tables, by file name."""
         if not self._responses:
             return {}, {}
-        first, outcome = self._responses[0], self._study.traced.outcome_column
+        (variable, first), outcome = self._responses[0], self._study.traced.outcome_column
         shown = outcome if isinstance(first, Estimate | Choice) else None
         figures: dict[str, Writer] = {
-            "responses.png": lambda path: plot.plot_responses(self._sources, outcome=shown, path=path)
+            "responses.png": lambda path: plot.plot_responses(
+                self._sources, outcome=shown, response=variable, path=path
+            )
         }
-        reports = self._study.data["response"]
+        reports = self._study.data[variable]
         in_a_row = (reports.notnull() & reports.shift(trial=1).notnull()).any()
         if not (
             isinstance(first, Estimate)
@@ -418,6 +473,8 @@ class Simulations:
             change=self._change,
             period=first.period,
             by=self._by,
+            group=self._group,
+            response=variable,
         )
         tables = {
             f"learning_rate_{name}.tsv": rates[[name, f"{name}_se"]].to_dataframe().reset_index()
