@@ -9,6 +9,8 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -63,6 +65,7 @@ def fit(
     reference: Reference = "flat",
     seed: int = 0,
     progress: Progress | None = None,
+    checkpoint: str | PathLike[str] | None = None,
 ) -> xr.DataTree:
     """The posterior of every parameter that has a prior, in the observer, its rule or the response model.
 
@@ -86,6 +89,7 @@ def fit(
         tabulate: Whether to interpolate the observer's outputs in its one fitted parameter. By default
             that is done on the grid and particle engines. It is refined until it is within 0.1 nats.
         progress: Called with the stage, the steps done in it, and its steps in all.
+        checkpoint: A folder in which NUTS saves its chains. The same call then resumes where they stopped.
 
     Returns:
         An ArviZ DataTree. Beside the usual groups it has `estimates`, `fixed`, `diagnostics` and perhaps
@@ -99,6 +103,13 @@ def fit(
         Candidate(model, rule, {} if params is None else params, response),
         progress or silent,
     )
+    if folder := None if checkpoint is None or method == "map" else Path(checkpoint).expanduser():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"`checkpoint` must be a folder, but {folder} can't be: {error.strerror}."
+            ) from None
     with jax.enable_x64(True):
         dataset = candidate.read(data, by)
         for name in candidate.responses.keys() - dataset.keys():
@@ -121,7 +132,9 @@ def fit(
         posterior, groups = Posterior(behaviour, design, spreads, counted, tabulate, progress), {}
         while True:  # Draws are taken again if they lead to where a table was too coarse.
             if method == "nuts":
-                sampled = sample(posterior.target, effort, warmup, target_accept, max_tree_depth, progress)
+                sampled = sample(
+                    posterior.target, effort, warmup, target_accept, max_tree_depth, progress, folder
+                )
                 points, stats = sampled.points.reshape(-1, posterior.size), sampled.stats
                 groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, v) for name, v in stats.items()})
             else:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -55,12 +56,20 @@ def check_tuning(warmup: int, target_accept: float, max_tree_depth: int) -> None
 
 
 def sample(
-    target: Target, effort: Effort, warmup: int, target_accept: float, depth: int, progress: Progress
+    target: Target,
+    effort: Effort,
+    warmup: int,
+    target_accept: float,
+    depth: int,
+    progress: Progress,
+    checkpoint: Path | None,
 ) -> Draws:
     """Chains start further apart than the posterior is wide, for R-hat's sake."""
     rng, tuning = effort.rng("chains"), Tuning(warmup, deepest_tree=depth, first_step=0.1, stride=10)
     starts = rng.uniform(-2, 2, (effort.chains, target.laplace.size(target.population)))
-    draws = run_chains(target, list(map(Start, starts)), effort.draws, tuning, target_accept, rng, progress)
+    draws = run_chains(
+        target, list(map(Start, starts)), effort.draws, tuning, target_accept, rng, progress, checkpoint
+    )
     depths = np.floor(np.log2(draws.stats["n_steps"])).astype(int) + 1
     return draws._replace(
         stats=draws.stats | {"tree_depth": depths, "reached_max_treedepth": depths >= depth}

@@ -1,10 +1,13 @@
 """NumPyro's NUTS with a chain on each core, jumps between a density's peaks, and checks on the chains."""
 
+import hashlib
 import math
 import threading
+import time
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +28,7 @@ from surprise_ppl.sampling.threads import Progress, compiled, counter, in_thread
 FEWEST_DRAWS, FEWEST_EFFECTIVE = 20, 100
 _ACCEPTANCES = (0.85, 0.99)  # The second is used if the first gives divergences.
 _GREATEST_R_HAT = 1.02
+_SECONDS_BETWEEN_SAVES = 30
 
 
 @dataclass(frozen=True)
@@ -123,10 +127,12 @@ def run_chains(
     acceptance: float,
     rng: np.random.Generator,
     progress: Progress = silent,
+    checkpoint: Path | None = None,
 ) -> Draws:
     """Run a chain from each start. The target is a pytree with the method `potential(position)`.
 
     If the starts name a peak, it is `potential(position, peak)`, and `jump(state, peak)` precedes each step.
+    Each chain is saved in the folder `checkpoint`, under a digest of all that decides it, and resumes there.
     """
     length, stopped = tuning.warmup + draws, threading.Event()
     count = counter("Sampling", len(starts) * length, progress)
@@ -136,16 +142,54 @@ def run_chains(
     stride = compiled(_stride, target, tuning, chains[0])
 
     def run(chain: _Chain) -> Any:
-        parts = []
-        for done in range(0, length, tuning.stride):
+        file = checkpoint and checkpoint / f"chain-{_digest((target, chain), tuning)}.npz"
+        parts, done, saved_at = [], 0, time.monotonic()
+        if file and file.exists():
+            chain, part = _restored(file, stride(chain))
+            parts, done = [part], len(part[0])
+            count(min(done, length))
+        while done < length and not stopped.is_set():
             chain, part = stride(chain)
             parts.append(jax.device_get(part))
-            count(min(tuning.stride, length - done))
-            if stopped.is_set():
-                break
+            done += tuning.stride
+            if file and (
+                done >= length or stopped.is_set() or time.monotonic() > saved_at + _SECONDS_BETWEEN_SAVES
+            ):
+                _save(file, (chain, jax.tree.map(lambda *values: np.concatenate(values), *parts)))
+                saved_at = time.monotonic()
+            count(tuning.stride - max(done - length, 0))
         return jax.tree.map(lambda *values: np.concatenate(values)[tuning.warmup : length], *parts)
 
     return Draws(*jax.tree.map(lambda *parts: np.stack(parts), *in_threads(run, chains, stopped=stopped)))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def _arrays(tree: Any) -> list[np.ndarray]:
+    return [
+        np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for leaf in jax.tree.leaves(tree)
+    ]
+
+
+def _digest(tree: Any, tuning: Tuning) -> str:
+    return hashlib.sha256(
+        b"".join([repr(tuning).encode(), *(a.tobytes() for a in _arrays(tree))])
+    ).hexdigest()
+
+
+def _save(file: Path, tree: Any) -> None:
+    """The file is replaced whole, so an interruption leaves the last one intact."""
+    np.savez(draft := file.with_suffix(".draft.npz"), *_arrays(tree))
+    draft.replace(file)
+
+
+def _restored(file: Path, like: Any) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    with np.load(file) as saved:
+        pairs = zip(leaves, saved.values(), strict=True)
+        return structure.unflatten([jax.random.wrap_key_data(a) if _is_key(leaf) else a for leaf, a in pairs])
 
 
 class _OnePeak(NamedTuple):

@@ -142,3 +142,33 @@ def test_unpooled_draws_follow_the_given_prior_where_data_are_silent(people, set
     for subject in range(5):
         weights = special.softmax(density[:, subject])
         assert_draws_match(fit["posterior"]["rate"][..., subject].values, special.expit(LOGITS), weights)
+
+
+@pytest.mark.slow
+def test_chains_resume_from_a_checkpoint(people, settings, tmp_path):
+    def fitted(data, draws, **options):
+        done = []
+        options |= {"warmup": 20, "chains": 1, "progress": lambda *report: done.append(report)}
+        rates = sp.fit(tracker, data, **settings, draws=draws, **options)["posterior"]["rate"].values
+        return rates, [steps for stage, steps, _ in done if stage == "Sampling"][1]
+
+    fitted(people, 20, checkpoint=tmp_path)
+    resumed, first_report = fitted(people, 50, checkpoint=tmp_path)
+    assert first_report == 40 and (resumed == fitted(people, 50)[0]).all()
+    assert fitted(people.assign(x=people["x"] + 1), 20, checkpoint=tmp_path)[1] == 10
+
+
+@pytest.mark.slow
+def test_simulation_based_calibration():
+    """Each unpooled subject is one replicate, so the ranks of the true values among its draws are uniform."""
+    rng = np.random.default_rng(0)
+    truth = {"rate": rng.beta(2, 3, 200), "noise": rng.lognormal(1.5, 0.5, 200)}
+    data = reports(truth["rate"][:, None], trials=10, noise=truth["noise"][:, None, None])
+    response, rule = (
+        Estimate(noise=dist.LogNormal(1.5, 0.5), degrees=np.inf),
+        sp.rules.Delta(dist.Beta(2.0, 3.0)),
+    )
+    fit = sp.fit(tracker, data, rule=rule, response=response, pooling="none", chains=1, draws=500)
+    for name, values in truth.items():
+        ranks = (fit["posterior"][name].values[0, ::5][:99] < values).sum(axis=0)
+        assert stats.chisquare(np.bincount(ranks // 10, minlength=10)).pvalue > 0.01

@@ -327,3 +327,19 @@ def test_a_bandit_suits_arviz_and_reports_draws_at_the_depth_limit(players):
     for plot in (arviz.plot_ppc_dist, arviz.plot_ppc_rootogram, arviz.plot_loo_pit):
         plot(fit, backend="matplotlib")
     pyplot.close("all")
+
+
+@pytest.mark.slow
+def test_a_rules_parameter_changes_by_trial_on_the_grid(cohort):
+    data = cohort.isel(subject=[0], trial=slice(8))
+    result = sp.observe(
+        tracker, data, rule=sp.rules.Delta(data["rates"]), engine="grid", outputs="prediction"
+    )
+    assert_allclose(result["prediction"], tracked(data["x"].values, data["rates"].values), atol=1e-4)
+    with pytest.raises(sp.InputError, match="rate varies by trial"):
+        sp.Stream(tracker, rule=sp.rules.Delta(data["rates"]))
+
+
+def test_signals_are_regressed_on_a_lag(cohort):
+    signals = 2 * cohort["x"].roll(trial=1).reset_coords(drop=True)
+    assert_allclose(sp.regress(cohort, signals, sp.lagged("x"))["slope"], 2)

@@ -15,3 +15,4 @@ sampler:
   target_accept: 0.85
   max_tree_depth: 8
   tabulate: null
+  checkpoint: null  # a folder in which chains are saved, and from which they resume

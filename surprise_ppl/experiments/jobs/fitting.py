@@ -258,7 +258,16 @@ def _truth(truth: Any, candidates: Any) -> Any:
 
 
 def fit_options(study: Study, sampler: Any, **chosen: Any) -> dict[str, Any]:
-    known = ("method", "draws", "warmup", "chains", "target_accept", "max_tree_depth", "tabulate")
+    known = (
+        "method",
+        "draws",
+        "warmup",
+        "chains",
+        "target_accept",
+        "max_tree_depth",
+        "tabulate",
+        "checkpoint",
+    )
     if not isinstance(sampler, dict) or sampler.keys() - set(known):
         raise InputError(f"job.sampler takes {', '.join(known)}, not {sampler!r}.")
     return {**study.keywords(), **sampler, **chosen, "spreads": with_priors(chosen["spreads"], "job.spreads")}
