@@ -125,6 +125,7 @@ np.save(sys.argv[1], result["gamma"].values)
     ("trials", "seeds", "engine"),
     [(200, 21, "auto"), (9000, 1, "auto"), pytest.param(20, 3, "grid", marks=pytest.mark.slow)],
 )
+@pytest.mark.costly
 def test_sharding_over_virtual_devices_changes_nothing(tmp_path, trials, seeds, engine):
     path, environment = tmp_path / "gamma.npy", {**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run(

@@ -151,6 +151,7 @@ def test_the_system_refuses_a_write_midway(start, command, stream):
     assert done(command(line).out) == ["dataset.trials=20000"]
 
 
+@pytest.mark.costly
 def test_a_killed_sweep_resumes(start, command, monkeypatch, caches):
     Path("own_job.py").write_text(JOB)
     process = start(OWN_JOB, AT_DELTA="pathlib.Path('reached').touch(); time.sleep(600)")
@@ -191,6 +192,7 @@ def test_of_two_commands_at_once_the_first_to_finish_a_job_keeps_it(start, comma
         pytest.param("hydra/launcher=submitit_local", "smile,delta,bayes", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.costly
 def test_the_launcher_has_no_say(start, command, launcher, rules):
     process = start(f"{RULES.replace('smile,delta,bayes', rules)} {launcher} hydra.sweep.dir=s")
     assert (process.communicate()[1], process.returncode) == ("", 0)

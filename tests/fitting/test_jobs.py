@@ -23,6 +23,7 @@ def run(command):  # noqa: F811
     return lambda line, **options: command(f"{LINE} {line}", **options)
 
 
+@pytest.mark.costly
 def test_fit(run):
     finished = run("job=fit rule=delta 'rule.rate=Beta(2, 3)' job.change=jump", figures=True)
     assert "rate_median" in finished.out and not finished.err

@@ -14,6 +14,7 @@ from tests.fitting.cases import GAUSSIAN, bandit, reports, tracker
 pytestmark = pytest.mark.filterwarnings("ignore::surprise_ppl.DrawsWarning")
 
 
+@pytest.mark.costly
 def test_recovery_tells_models_apart_and_measures_on_the_unconstrained_scale(people, settings, tmp_path):
     rules = {
         "precise": settings["rule"],

@@ -169,6 +169,7 @@ def panel(figure, label):
     return next(axes for axes in figure.axes if axes.get_ylabel().replace("\n", " ").startswith(label))
 
 
+@pytest.mark.costly
 def test_a_belief_about_an_angle_wraps_and_never_crosses_the_panel(tmp_path):
     params = {"concentration": 20.0, "period": 360.0}
     outputs = ["mean_mean", "mean_sd"]

@@ -28,6 +28,7 @@ def smile_rmse(seed, m):
     return looped_rmse(seed, lambda surprise: np.sqrt(m * surprise / (1 + m * surprise)))
 
 
+@pytest.mark.costly
 def test_gaussian(command, tmp_path):
     size = "job.trials=1000 job.seeds=4 job.tuning_seeds=4 job.rates=5 job.hazards=[0.5] job.ms=[0.01,0.2]"
     done = command(f"experiment=gaussian {size} seed=10 hydra.run.dir=out", figures=True)

@@ -28,6 +28,7 @@ def counted(task):
     return counts / counts.sum(axis=-1, keepdims=True)
 
 
+@pytest.mark.costly
 def test_maze(command, tmp_path):
     size = f"job.trials=3000 job.seeds=6 job.tuning_seeds=6 job.m=0.1 job.ms=[0.01] {SMALL_EM}"
     command(f"experiment=maze {size} hydra.run.dir=out", figures=True)

@@ -11,6 +11,7 @@ SMALL = (
 )
 
 
+@pytest.mark.costly
 def test_a_small_comparison(command, tmp_path):
     command(f"{SMALL} hydra.run.dir=run", figures=True)
     result = sp.load("run")

@@ -86,6 +86,7 @@ LABELS = np.array(["a", "b", "a", "a", None, "b", "b", "a", "c", "a", "b", "a"],
 @pytest.mark.parametrize(
     "rule", [Delta(rate=0.4), pytest.param(Leaky(retention=0.9), marks=pytest.mark.slow)], ids=repr
 )
+@pytest.mark.costly
 def test_a_trial_tempers_only_the_row_that_it_reads(rule):
     counts = np.full((3, 3), 6.0)
     for previous, label in zip([None, *LABELS], LABELS, strict=False):

@@ -42,6 +42,7 @@ def assert_within_error(result, name, exact, most_se):
     assert se < most_se
 
 
+@pytest.mark.costly
 def test_the_right_category_in_any_order_of_labels():
     for order in ([0, 1, 2], [2, 0, 1]):
         tree = sp.belief_draws(categories, X, params=hypotheses(CENTRES[order]))

@@ -61,6 +61,7 @@ def test_standard_errors_are_calibrated():
         assert 0.6 < np.sqrt(np.mean(np.square(z))) < 1.4, name
 
 
+@pytest.mark.costly
 def test_fifty_dimensions_on_draws():
     rng = np.random.default_rng(0)
     design = rng.normal(size=(100, 50))
@@ -72,6 +73,7 @@ def test_fifty_dimensions_on_draws():
         assert result[name].item() == pytest.approx(exact[name], rel=0.01)
 
 
+@pytest.mark.costly
 def test_eight_schools_against_quadrature():
     exact, result = cases.schools_exact(), sp.surprise(cases.schools, SCHOOLS)
     assert_close(result, "shannon", exact["shannon"], most_se=0.01)

@@ -104,6 +104,7 @@ OVERLAPS = [
 
 
 @pytest.mark.parametrize("name", quick_among(["normal", "beta", "poisson", "dirichlet 3"], {"normal"}))
+@pytest.mark.costly
 def test_the_mixture_and_the_grid_agree(name):
     model, x, settings = case(name, 24 if name == "dirichlet 3" else 40, seed=3)
     x = np.where(np.isin(np.arange(len(x)), [0, 7, 8]), np.nan, x)

@@ -51,6 +51,7 @@ def crossed(names, quick):
         quick={("normal", SMiLe), ("beta", Leaky), ("poisson", Delta)},
     ),
 )
+@pytest.mark.costly
 def test_a_thousand_trials_with_jumps(name, rule):
     model, data, settings = case(name, 1000)
     assert_matches_closed_form(
@@ -61,6 +62,7 @@ def test_a_thousand_trials_with_jumps(name, rule):
 @pytest.mark.parametrize(
     "name", ["variance", pytest.param("normal 3", marks=slow), pytest.param("dirichlet 4", marks=slow)]
 )
+@pytest.mark.costly
 def test_several_dimensions(name):
     model, data, settings = case(name, 40, seed=3)
     assert_matches_closed_form(model, data, rule=SMiLe(0.1), **settings)
@@ -71,6 +73,7 @@ def test_bayes_over_a_hundred_thousand_trials():
     assert_matches_closed_form(gaussian, jumping(np.random.default_rng(0), 10**5), params=NORMAL)
 
 
+@pytest.mark.costly
 def test_any_scale_far_jumps_and_missing_trials():
     x = jumping(np.random.default_rng(1), 60)
     x[[0, 7, 8]], x[30:] = np.nan, x[30:] + 1e4
@@ -109,6 +112,7 @@ def assert_matches_quadrature(result, truth, site):
 @pytest.mark.parametrize(
     ("name", "rule"), crossed(["student"], quick={("student", SMiLe), ("student", Bayes)})
 )
+@pytest.mark.costly
 def test_student_t_with_two_peaks(name, rule):
     x = np.concatenate(
         [jumping(np.random.default_rng(2), 12), jumping(np.random.default_rng(3), 25) + 20, [-300, 20]]
@@ -139,6 +143,7 @@ def test_a_lapse_rate():
 @pytest.mark.parametrize(
     ("rule", "reference"), [(SMiLe(0.2), "prior"), pytest.param(Bayes(), "prior", marks=slow)], ids=str
 )
+@pytest.mark.costly
 def test_noise_that_grows_with_the_mean(rule, reference):
     def growing(x=None):
         level = sample("level", dist.Normal(0, 1))
@@ -244,6 +249,7 @@ def test_a_likelihood_written_as_a_factor_with_a_kink():
     assert_matches_quadrature(sp.observe(laplace, x, rule=SMiLe(1.0)).isel(trial=[0, 2, 3]), truth, "mean")
 
 
+@pytest.mark.costly
 def test_gradients_match_finite_differences():
     x = np.array([1.0, np.nan, -0.5, 12.0, 11.0])
 

@@ -79,6 +79,7 @@ def test_rules_that_forget(name, rule):
         assert_within_errors(result, {output: exact[output] for output in outputs})
 
 
+@pytest.mark.costly
 def test_an_outlier_mixture_in_three_dimensions():
     """The evidence is a sum over which of the trials were outliers."""
 

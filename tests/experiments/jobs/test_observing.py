@@ -18,6 +18,7 @@ def _table(command):
     Path("t.csv").write_text("subject,x\n01,0\n" + "".join(f"02,{x}\n" for x in (1, 1, 0, 1, 0, 0)))
 
 
+@pytest.mark.costly
 def test_the_draws_their_summary_the_plots_and_the_check(command):
     finished = command(f"{LINE} hydra.run.dir=r", figures=True)
     assert "NUTS agrees with the conjugate engine on the belief after subject 02, trial 3" in finished.out
