@@ -106,7 +106,7 @@ class Choice(Response):
                 raise InputError(f"`bias` has {key!r}, which is not an option. {suggest(key, names)}")
             return model, tuple((name, names.index(str(key))) for name, key in keys.items())
         if "bias" in keys:
-            suits = len(options) == 2 or not np.any(self.bias)
+            suits = len(options) == 2 or not np.any(np.asarray(self.bias))
         else:
             suits = len(keys) in (0, len(options))
         if not suits:

@@ -189,7 +189,9 @@ def _restored(file: Path, like: Any) -> Any:
     leaves, structure = jax.tree.flatten(like)
     with np.load(file) as saved:
         pairs = zip(leaves, saved.values(), strict=True)
-        return structure.unflatten([jax.random.wrap_key_data(a) if _is_key(leaf) else a for leaf, a in pairs])
+        return jax.tree.unflatten(
+            structure, [jax.random.wrap_key_data(a) if _is_key(leaf) else a for leaf, a in pairs]
+        )
 
 
 class _OnePeak(NamedTuple):

@@ -91,8 +91,8 @@ def surprise(
         if isinstance(model, Learner):
             raise InputError("`surprise` needs a NumPyro model. For a learner's outputs, use sp.observe.")
         request = Request.of(model, Bayes(), params, outputs, "conjugate", reference, units)
-        asked = request.outputs and tuple(map(str, request.outputs))
-        for name in asked or ():
+        asked = tuple(map(str, request.outputs or ()))
+        for name in asked:
             if name not in OUTPUTS:
                 raise InputError(f"A batch has no output {name!r}. {suggest(name, OUTPUTS)}")
         now = as_arguments(request, "data", data)
