@@ -69,8 +69,8 @@ class RescorlaWagner(Learner):
 class PearceHall(Learner):
     """The delta rule with Pearce and Hall's associability α, which follows the size of recent errors.
 
-    For the chosen arm, V ← V + rate·α·(x − V), and then α ← α + associability_rate·(abs(x − V) − α), both from
-    the old V. Since α is in the outcome's unit, outcomes should span about 1.
+    For the chosen arm, V ← V + rate·α·(x − V), and then α ← α + associability_rate·(abs(x − V) − α), both
+    from the old V. Since α is in the outcome's unit, outcomes should span about 1.
     """
 
     rate: Parameter = between(0, 1)
